@@ -16,6 +16,8 @@ _STEADY_DB = 30
 # ...or if often enough it stands out of its own noise, is no mere trace of the frame's other bands (as leakage and
 # companding noise are), and is not vanishingly quiet.
 _OVER_NOISE_DB, _UNDER_FRAME_DB, _UNDER_PEAK_DB = 15, 35, 60
+# Nor does what is this close to the noise of rounding the samples, which comes and goes with the speech.
+_OVER_ROUNDING_DB, _COARSEST_STEP = 9, 2.0**-7
 
 
 class Framer:
@@ -25,6 +27,7 @@ class Framer:
         self.size = round(rate * FRAME_SECONDS)
         window = np.kaiser(self.size, 12)
         self._window = (window / window.sum()).astype(np.float32)
+        self.noise_gain = float(np.sum(self._window**2))  # from the power of white noise to that of a bin
         self._rest: np.ndarray | None = None
 
     def powers(self, block: np.ndarray) -> np.ndarray:
@@ -45,7 +48,10 @@ def bandwidth_hz(blocks: Iterable[np.ndarray], rate: int) -> float | None:
     bands = framer.size // 2 // _BINS_PER_BAND
     # Per channel and band: summed power, and histograms of level over all frames and over those where it is no trace.
     total, levels, prominent = np.zeros((3, 1))
+    step = _COARSEST_STEP
     for block in blocks:
+        changes = np.abs(np.diff(block, axis=0))
+        step = float(changes.min(initial=step, where=changes > 0))
         powers = framer.powers(block)[..., : bands * _BINS_PER_BAND]
         powers[..., :4] = 0  # an offset or hum says nothing of bandwidth
         powers = powers.reshape(*powers.shape[:2], bands, _BINS_PER_BAND).sum(3)
@@ -63,8 +69,11 @@ def bandwidth_hz(blocks: Iterable[np.ndarray], rate: int) -> float | None:
     frames = levels.sum(2).max(1, keepdims=True)
     noise_db, loud_db = (_percentile_db(levels, share) for share in (0.1, 0.99))
     least_db = np.maximum(noise_db + _OVER_NOISE_DB, loud_db.max(1, keepdims=True) - _UNDER_PEAK_DB)
-    moments = (prominent * (least_db[..., None] < _LEVELS_DB)).sum(2)
-    holds = (moments >= np.clip(frames * 0.02, 1, 30)) | (_db(total) > _db(total.max()) - _STEADY_DB)
+    rounding_db = _db(np.array(step**2 / 12 * framer.noise_gain * _BINS_PER_BAND)) + _OVER_ROUNDING_DB
+    moments = (prominent * (np.maximum(least_db, rounding_db)[..., None] < _LEVELS_DB)).sum(2)
+    mean_db = _db(total / frames.max())
+    steady = mean_db >= min(max(mean_db.max() - _STEADY_DB, rounding_db), mean_db.max())
+    holds = steady | (moments >= np.clip(frames * 0.02, 1, 30))
     top = int(np.flatnonzero(holds.any(0))[-1]) + 1
     return rate / 2 if top == bands else float(top * BAND_HZ)
 

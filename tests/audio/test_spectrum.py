@@ -22,6 +22,18 @@ def test_narrow_speech_in_a_wide_file_measures_narrow(through, rate, low, high, 
     assert low <= bandwidth_hz(np.array_split(speech(through, rate, **options), 7), rate) <= high
 
 
+@pytest.mark.parametrize("gain", [1, 0.3, 0.1])
+@pytest.mark.parametrize(("through", "rate"), [(8000, 16000), (8000, 44100), (16000, 48000)])
+def test_the_rounding_noise_of_8_bits_is_not_a_band(through, rate, gain):
+    narrow = speech(through, rate, "FLOAT", gain)
+    with_pauses = np.concatenate([narrow, 0 * narrow[:rate]])
+    assert bandwidth_hz([np.round(with_pauses * 128) / 128], rate) <= through / 2 + 250
+
+
+def test_a_band_above_that_noise_counts():
+    assert bandwidth_hz([speech(16000, 48000, "PCM_U8")], 48000) > 5000
+
+
 def test_a_band_counts_if_it_is_brief_steady_or_in_one_channel():
     narrow = speech(8000, 48000)
     brief = np.concatenate([narrow] * 4 + [speech(16000, 48000)])

@@ -37,13 +37,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _train(args: argparse.Namespace) -> None:
     with needing_extra("train"):
-        from bwe.train.recipe import load_recipe
+        from bwe.train.recipe import load_recipe, recipe_of
         from bwe.train.trainer import Run, train
     source = sources.find(args.init) if args.init else None
     if args.init and source is None:
         raise BweError(f"--init takes a .safetensors checkpoint or one of {', '.join(sources.BUNDLED)}")
-    # A bundled network's recipe has the name of its weights file.
-    name = args.recipe or sources.BUNDLED.get(args.init, sources.BUNDLED[sources.BLIND[16000]])[0]
+    name = args.recipe or (recipe_of(source.checkpoint.model) if source else sources.BLIND[16000])
     directory = args.output or Path("runs") / Path(name).stem
     init = source.checkpoint if source else None
     run = Run(load_recipe(name, args.set), args.data, directory, args.validation, init, args.device, args.workers)

@@ -80,7 +80,7 @@ class Rounds(torch.utils.data.Dataset[list[Batch]]):
         samples = SEGMENT_CROPS * self.crop_frames * rate // 50
         clip = self.clips[rng.choice(len(self.clips), p=self.chances)]
         # Playing faster or slower makes new voices out of few.
-        speed = rng.uniform(0.88, 1.14) if varied and rng.random() < 0.6 else 1.0
+        speed = np.exp(rng.uniform(-0.18, 0.18)) if varied and rng.random() < 0.8 else 1.0
         wide, bandwidth_hz, lossy = _read(clip, samples, rate / speed, rng), clip.bandwidth_hz * speed, clip.lossy
         if self.has_native_rate and clip.rate * speed != rate:
             # Files that need no resampling teach the very top, and the resampler's roll-off must not unteach it.
@@ -111,11 +111,11 @@ def collate(segments: list[Segment]) -> Batch:
 
 
 def _chances(clips: list[Clip], lossless_share: float) -> np.ndarray:
-    """Draw speakers by the square root of their length, and lossless files at least `lossless_share` of the time."""
+    """Draw speakers by their length to the power 2/3, and lossless files at least `lossless_share` of the time."""
     spoken: Counter[str] = Counter()
     for clip in clips:
         spoken[clip.speaker] += clip.frames * 1000 // clip.rate
-    chances = np.array([clip.seconds / spoken[clip.speaker] ** 0.5 for clip in clips])
+    chances = np.array([clip.seconds / spoken[clip.speaker] ** (1 / 3) for clip in clips])
     chances /= chances.sum()
     lossy = np.array([clip.lossy for clip in clips])
     if 0 < (share := chances[~lossy].sum()) < lossless_share and lossy.any():

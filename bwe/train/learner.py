@@ -63,7 +63,7 @@ class Learner:
         return {name: loss.item() for name, loss in losses.items()}
 
     def compare(self, output: Tensor, batch: Batch) -> dict[str, Tensor]:
-        pair = Comparison(output, batch, self.network.output_rate)
+        pair = Comparison(output, batch, self.network.output_rate, self.stage.windows_ms)
         return {name: LOSSES[name](pair) for name, weight in self.stage.losses.items() if weight}
 
     def _contest(self, output: Tensor, batch: Batch, adversary: Adversary) -> dict[str, Tensor]:

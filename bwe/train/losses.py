@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +16,8 @@ from bwe.train import spectra
 from bwe.train.data import Batch
 
 FLOOR = 2.0**-30 / 12  # The power of 16-bit rounding noise.
-WINDOWS_MS = (64, 16, 4)
 HOLE_DB = 22
+STEADY_DB = 0.2  # Smaller changes of level have no structure.
 
 
 class Powers(NamedTuple):
@@ -46,12 +46,12 @@ class Powers(NamedTuple):
 class Comparison:
     """An output beside its target, with the spectra that several losses share."""
 
-    def __init__(self, output: Tensor, batch: Batch, rate: int) -> None:
-        self.output, self.batch, self.rate = output, batch, rate
+    def __init__(self, output: Tensor, batch: Batch, rate: int, windows_ms: tuple[int, ...]) -> None:
+        self.output, self.batch, self.rate, self.windows_ms = output, batch, rate, windows_ms
 
     @cached_property
     def resolutions(self) -> list[Powers]:
-        return [self.powers(self.rate * ms // 1000, self.rate * ms // 2000) for ms in WINDOWS_MS]
+        return [self.powers(self.rate * ms // 1000, self.rate * ms // 2000) for ms in self.windows_ms]
 
     def powers(self, size: int, hop: int, window: int | None = None) -> Powers:
         output, target = (
@@ -97,8 +97,23 @@ def log_distance(pair: Comparison) -> Tensor:
 
 def band_level(pair: Comparison) -> Tensor:
     """Log magnitudes pooled over bands, where the chance fine structure of a noise-like band averages out."""
-    pooled = [powers.pooled(bands) for powers, bands in zip(pair.resolutions, (32, 16, 8), strict=True)]
+    pooled = [powers.pooled(min(max(ms, 8), 32)) for powers, ms in zip(pair.resolutions, pair.windows_ms, strict=True)]
     return _average(lambda powers: powers.mean(powers.log_ratio().abs()), pooled)
+
+
+def overshoot(pair: Comparison) -> Tensor:
+    """Only the bands that are too loud, which are the more audible fault (Nilsson and Kleijn, ICASSP 2001)."""
+    powers = pair.resolutions[0].pooled(32)
+    return powers.mean(powers.log_ratio().relu())
+
+
+def edge_level(pair: Comparison) -> Tensor:
+    """Each crop's whole power within 3% of the old band edge, where losses on logarithms settle for a dip."""
+    powers = pair.resolutions[0]
+    edge = powers.mask.shape[2] * pair.batch.narrow.shape[-1] / pair.output.shape[-1]
+    near = slice(round(0.97 * edge) - 1, round(1.03 * edge))
+    output, target = ((cells[..., near] * powers.mask[..., near]).sum((1, 2)) + FLOOR for cells in powers[:2])
+    return 0.5 * torch.log(output / target).abs().mean()
 
 
 def band_contour(pair: Comparison) -> Tensor:
@@ -107,6 +122,38 @@ def band_contour(pair: Comparison) -> Tensor:
     error = powers.log_ratio()
     offset = (error * powers.mask).sum(1, keepdim=True) / (powers.mask.sum(1, keepdim=True) + 1e-6)
     return powers.mean((error - offset).abs())
+
+
+def band_structure(pair: Comparison) -> Tensor:
+    """One minus the correlation of auditory band levels with the target's, among neighbours in time and frequency.
+
+    This is SSIM's structure term. Losses on levels are ruled by the loud errors that nothing can foretell, and leave
+    onsets, decays and formant slopes blurred.
+    """
+    powers = pair.powers(pair.rate * 80 // 1000, pair.rate * 20 // 1000)
+    filters = torch.from_numpy(_gammatones(powers.mask.shape[2], pair.rate)).to(powers.mask)
+    output, target = (10 * torch.log10((cells * powers.mask) @ filters + FLOOR / 10) for cells in powers[:2])
+    # Each cell against its four neighbours, which keeps the variances exact in FP32.
+    made, true = (
+        torch.stack([levels[:, :-2, 2:-2], levels[:, 2:, 2:-2], levels[:, 1:-1, :-4], levels[:, 1:-1, 4:]])
+        - levels[:, 1:-1, 2:-2]
+        for levels in (output, target)
+    )
+
+    def covariance(first: Tensor, second: Tensor) -> Tensor:
+        return 0.1 * (first * second).sum(0) - 0.01 * first.sum(0) * second.sum(0) + STEADY_DB**2
+
+    correlation = covariance(made, true) * (covariance(made, made) * covariance(true, true)).rsqrt()
+    known = ((powers.mask @ filters) / filters.sum(0))[:, 1:-1, 2:-2]
+    return ((1 - correlation) * known**2).mean()
+
+
+@cache
+def _gammatones(bins: int, rate: int) -> np.ndarray:
+    """Power responses `[bins, bands]` of auditory filters, 0.7 bandwidths apart from 500 Hz to just past the top."""
+    frequencies = np.arange(1, bins + 1)[:, None] * rate / 2 / bins
+    widths = np.exp(np.arange(np.log(24.7 + 500 / 9.26), np.log(24.7 + 0.6 * rate / 9.26), 0.7 / 9.26))
+    return (1 + ((frequencies - (widths - 24.7) * 9.26) / widths) ** 2) ** -4 / bins
 
 
 def weighted_mdct(pair: Comparison) -> Tensor:
@@ -135,7 +182,10 @@ LOSSES = {
         log_magnitude,
         log_distance,
         band_level,
+        overshoot,
+        edge_level,
         band_contour,
+        band_structure,
         weighted_mdct,
         mel,
     )

@@ -59,6 +59,7 @@ class Stage(Settings, frozen=True):
 
     optimiser: Optimiser
     losses: dict[str, Weight]
+    windows_ms: Annotated[tuple[Literal[4, 8, 16, 32, 64, 128], ...], Meta(min_length=1)] = (64, 16, 4)
     steps: Annotated[int, Meta(ge=0)] | None = None
     epochs: Weight = 0.0
     adversary: Adversary | None = None
@@ -82,6 +83,14 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
     for override in overrides:
         table = _merge(table, _parse(override.encode(), f"--set {override}"))
     return parse_settings(Recipe, table, name)
+
+
+def recipe_of(model: dict[str, Any]) -> str:
+    """The shipped recipe that trains a network with these settings."""
+    for path in sorted(RECIPES.glob("*.toml")):
+        if load_recipe(path.stem).model == model:
+            return path.stem
+    raise BweError("no shipped recipe trains the network in --init; name its recipe with --recipe")
 
 
 def _read(name: str, folder: Path) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from bwe.errors import BweError
 from bwe.train import spectra
 from bwe.train.data import Batch, Rounds
 from bwe.train.losses import LOSSES, Comparison
-from bwe.train.recipe import RECIPES, Data, load_recipe
+from bwe.train.recipe import RECIPES, Data, load_recipe, recipe_of
 from bwe.train.survey import survey
 from tests.speech import speech, write_corpus
 
@@ -42,7 +42,7 @@ def test_a_round_is_repeatable_varied_and_aligned(tmp_path):
     assert np.mean(np.abs(lags) <= 1) > 0.9
 
 
-@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("name", [name for name in LOSSES if name != "edge_level"])
 def test_a_loss_sees_errors_only_where_the_target_has_content(name):
     wide = torch.from_numpy(speech(32000, 1))[None, None]
     hiss = signal.sosfilt(
@@ -52,9 +52,37 @@ def test_a_loss_sees_errors_only_where_the_target_has_content(name):
 
     def loss(audio, bandwidth_hz):
         batch = Batch(wide[..., ::2], wide, torch.tensor([bandwidth_hz]), torch.tensor([False]))
-        return LOSSES[name](Comparison(audio, batch, 32000)).item()
+        return LOSSES[name](Comparison(audio, batch, 32000, (64, 16, 4))).item()
 
     assert loss(output, 9000.0) - loss(wide, 9000.0) < 0.02 * (loss(output, 16000.0) - loss(wide, 16000.0))
+
+
+def loss_of(name, output, target):
+    batch = Batch(target[..., ::2], target, torch.tensor([16000.0]), torch.tensor([False]))
+    return LOSSES[name](Comparison(output, batch, 32000, (64,))).item()
+
+
+def test_the_edge_loss_sees_only_the_old_band_edge():
+    wide = 0.1 * torch.randn(1, 1, 32000, generator=torch.manual_seed(0))
+
+    def halved(low_hz, high_hz):
+        spectrum = torch.fft.rfft(wide)
+        spectrum[..., low_hz:high_hz] /= 2
+        return loss_of("edge_level", torch.fft.irfft(spectrum), wide)
+
+    assert (halved(7600, 8400), halved(8400, 16000)) == pytest.approx((np.log(2), 0), abs=0.01)
+
+
+def test_overshoot_is_one_sided_and_structure_is_blind_to_level():
+    wide = torch.from_numpy(speech(32000, 1))[None, None]
+    assert [loss_of("overshoot", gain * wide, wide) for gain in (0.5, 2)] == pytest.approx([0, np.log(2)], abs=0.05)
+    assert loss_of("band_structure", 2 * wide, wide) < 0.01 < 0.2 < loss_of("band_structure", wide.roll(3200), wide)
+
+
+def test_a_checkpoint_finds_its_recipe():
+    assert [recipe_of(load_recipe(name).model) for name in ("streamwsr", "ubgan_paper")] == ["streamwsr", "ubgan_paper"]
+    with pytest.raises(BweError, match="--recipe"):
+        recipe_of({"family": "streamwsr", "blocks": 1})
 
 
 def test_the_holes_of_a_lossy_target_are_masked():
@@ -62,7 +90,7 @@ def test_the_holes_of_a_lossy_target_are_masked():
     spectrum[..., 10000:12000] = 0
     wide = 0.1 * torch.fft.irfft(spectrum)
     batch = Batch(wide[..., ::2], wide, torch.tensor([16000.0, 16000.0]), torch.tensor([True, False]))
-    mask = Comparison(wide, batch, 32000).powers(512, 256).mask[:, 2:-2].mean(1)
+    mask = Comparison(wide, batch, 32000, (64,)).powers(512, 256).mask[:, 2:-2].mean(1)
     assert (mask[0, 11000 * 512 // 32000], mask[0, 14000 * 512 // 32000], mask[1].min()) == (0, 1, 1)
 
 

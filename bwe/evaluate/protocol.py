@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -47,6 +47,7 @@ class Protocol:
         """The start of each usable recording's first channel, its name, and its transcript unless it was cut."""
         paths = [recording.path.absolute() for recording in self.recordings]
         root = os.path.commonpath([path.parent for path in paths])
+        stems = Counter(path.with_suffix("") for path in paths)
         used = 0
         for recording, path in zip(tqdm(self.recordings, unit="file", leave=False, disable=None), paths, strict=True):
             try:
@@ -61,7 +62,8 @@ class Protocol:
                 continue
             used += 1
             whole = len(audio) <= round(self.seconds * rate)
-            yield path.relative_to(root).with_suffix(""), kept, recording.transcript() if whole else None
+            name = path if stems[path.with_suffix("")] > 1 else path.with_suffix("")
+            yield name.relative_to(root), kept, recording.transcript() if whole else None
         if not used:
             raise BweError("no recording can be scored")
 

@@ -79,6 +79,13 @@ def test_another_tools_late_48_khz_files_are_aligned_and_scored(tmp_path, capsys
     assert "take.wav is missing" in capsys.readouterr().err
 
 
+def test_recordings_that_differ_only_in_suffix_get_an_input_each(tmp_path):
+    for seed, name in enumerate(["a.wav", "a.flac", "b.wav"]):
+        soundfile.write(tmp_path / name, speech(32000, 1, seed), 32000)
+    assert main([str(tmp_path), "--codecs", "clean", "--write-inputs", str(tmp_path / "in")]) == 0
+    assert {path.name for path in (tmp_path / "in" / "clean").iterdir()} == {"a.wav.wav", "a.flac.wav", "b.wav"}
+
+
 @pytest.mark.parametrize(
     ("options", "message"), [(["--model", "ubgan_guided_encoder"], "cannot be scored"), (["--codecs", "mp9"], "mp9")]
 )

@@ -23,7 +23,8 @@ from bwe.export.pipeline import step_graph
 
 HOPS = 100  # compared with ONNX Runtime's output before any timing
 
-NATIVE, OUR_ONNX, NATIVE_INT8 = "**bwe, native**", "bwe, ONNX Runtime backend", "bwe, native INT8"
+NATIVE, NATIVE_FP16, NATIVE_INT8 = (f"**bwe, native {precision}**" for precision in ("FP32", "FP16", "INT8"))
+OUR_ONNX = "bwe, ONNX Runtime backend"
 PLAIN, OURS, QUANTISED = "plain export", "our graph", "our INT8 graph"
 # Each peer, with its label and the graph it is given.
 PEERS: dict[str, list[tuple[str, str, Callable[[Path], peers.Step]]]] = {
@@ -78,21 +79,20 @@ def compare(name: str, args: argparse.Namespace, folder: Path) -> tuple[dict[str
         paths[kind].write_bytes(bwe.export_stream(name, args.hop, optimize=kind == OURS).SerializeToString())
     source = None if args.hop else sources.find(name)
     load = partial(bwe.load, name if source else paths[OURS])
-    native = load("native")
+    native = load("native", "fp32")
     hops = sample_hops(paths[OURS], native)
-    calls = {NATIVE: our_calls(native, hops), OUR_ONNX: our_calls(load("onnx"), hops)}
+    calls = {NATIVE: our_calls(native, hops)}
+    if source and source.graph_path:
+        paths[QUANTISED].write_bytes(step_graph(str(paths[OURS]), "int8").SerializeToString())
+        calls[NATIVE_FP16] = our_calls(load("native", "fp16"), hops)
+        calls[NATIVE_INT8] = our_calls(load("native", "int8"), hops)
+    calls[OUR_ONNX] = our_calls(load("onnx"), hops)
     makers = {
         f"{label}, {kind}": partial(make, paths[kind])
         for peer in args.peers
         for label, kind, make in PEERS.get(peer, [])
         if peer != "int8" or name in args.narrow
     }
-    if source and "int8" in args.peers:
-        try:
-            paths[QUANTISED].write_bytes(step_graph(str(paths[OURS]), "int8").SerializeToString())
-            calls[NATIVE_INT8] = our_calls(bwe.load(paths[QUANTISED], "native"), hops)
-        except bwe.BweError as error:
-            print(f"{name}: {error}", file=sys.stderr)
     if source and "torch" in args.peers:
         makers[EAGER] = partial(peers.eager_pytorch, source)
     for label, make in makers.items():
@@ -117,7 +117,7 @@ def compare(name: str, args: argparse.Namespace, folder: Path) -> tuple[dict[str
 def lead(seconds: dict[str, float], ours: str, *others: str) -> str:
     """How much faster `ours` is than the best of `others`, of which the first must have run."""
     times = [seconds[label] for label in others if label in seconds]
-    return f"{min(times) / seconds[ours]:.1f}x" if {ours, others[0]} <= seconds.keys() else "-"
+    return f"{min(times) / seconds[ours]:.3g}x" if {ours, others[0]} <= seconds.keys() else "-"
 
 
 def main() -> None:
@@ -153,9 +153,10 @@ def main() -> None:
     plain, ours = ([f"{peer}, {kind}" for peer in ("ONNX Runtime", "OpenVINO")] for kind in (PLAIN, OURS))
     narrow = [f"{label}, {kind}" for label, kind, _ in PEERS["int8"]]
     leads = {
-        "Native over the faster of ONNX Runtime and OpenVINO, plain export": (NATIVE, *plain),
-        "Native over the faster of the two, our graph": (NATIVE, *ours),
-        "Native over ONNX Runtime with bound I/O, the same graph": (NATIVE, OUR_ONNX),
+        "Native INT8 over the faster of ONNX Runtime and OpenVINO, plain FP32 export": (NATIVE_INT8, *plain),
+        "Native FP32 over the same": (NATIVE, *plain),
+        "Native FP32 over the faster of the two, our graph": (NATIVE, *ours),
+        "Native FP32 over our ONNX Runtime backend": (NATIVE, OUR_ONNX),
         "Native INT8 over either at its fastest precision": (NATIVE_INT8, *narrow, *plain),
         "Our ONNX Runtime backend over a `session.run` loop, plain export": (OUR_ONNX, plain[0]),
     }

@@ -17,6 +17,7 @@ import onnx
 
 from bwe import sources
 from bwe.contract import STATE_IN, STATE_OUT, Contract
+from bwe.export.graph import declared
 from bwe.runtime.native import compiler_command
 from bwe.runtime.onnx import inference_session
 
@@ -30,7 +31,8 @@ class Layout:
     def __init__(self, path: Path) -> None:
         model = onnx.load(path)
         self.inputs, self.outputs = (
-            {value.name: _zeros(value) for value in values} for values in (model.graph.input, model.graph.output)
+            {value.name: np.zeros(*declared(value)[::-1]) for value in values}
+            for values in (model.graph.input, model.graph.output)
         )
         self.states = {
             name: STATE_OUT + name.removeprefix(STATE_IN) for name in self.inputs if name.startswith(STATE_IN)
@@ -39,11 +41,6 @@ class Layout:
         position = list(self.outputs).index
         self.state_positions = {name: position(output) for name, output in self.states.items()}
         self.signal_positions = [position(name) for name in self.signals]
-
-
-def _zeros(value: onnx.ValueInfoProto) -> np.ndarray:
-    tensor = value.type.tensor_type
-    return np.zeros([dim.dim_value for dim in tensor.shape.dim], onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type))
 
 
 def onnx_runtime(path: Path) -> Step:

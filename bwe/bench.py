@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from bwe.errors import BweError
+from bwe.errors import BweError, check_version
 from bwe.runtime.model import Model
 from bwe.runtime.stats import LatencyStats
 
@@ -132,8 +132,7 @@ def _read_baseline(path: Path, report: dict[str, Any]) -> float:
     """The best median in an earlier report of the same work."""
     try:
         old = json.loads(path.read_bytes())
-        if old["version"] > VERSION:
-            raise BweError(f"{path} has format version {old['version']}; upgrade bwe-edge, which reads {VERSION}")
+        check_version(path, old["version"], VERSION)
         best_ms = float(old["flat_out"]["best_p50_ms"])
         if not 0 < best_ms < float("inf"):
             raise ValueError(best_ms)

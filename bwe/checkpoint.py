@@ -15,7 +15,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from bwe.errors import BweError
+from bwe.errors import BweError, check_version
 from bwe.files import replacing
 
 METADATA_KEY = "bwe.checkpoint"
@@ -48,10 +48,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
     try:
         with safe_open(path, "numpy") as file:
             header = json.loads((file.metadata() or {})[METADATA_KEY])
-        if header["version"] > VERSION:
-            raise BweError(
-                f"{path} has checkpoint version {header['version']}; upgrade bwe-edge, which reads {VERSION}"
-            )
+        check_version(path, header["version"], VERSION)
         return Checkpoint(path, header["model"], header["weights"], header["run"])
     except (SafetensorError, KeyError, ValueError, TypeError) as error:
         raise BweError(f"{path} is damaged, or is not a checkpoint that bwe-train wrote") from error

@@ -7,14 +7,16 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
-from bwe.errors import BweError
+from bwe.errors import BweError, check_version
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
 METADATA_KEY = "bwe.stream"
 IN_PLACE_KEY = "bwe.in_place"  # state outputs that may share their input's buffer, as a JSON list
+TAILS_KEY = "bwe.tails"  # state outputs of which only the end is the next input, likewise
 VERSION = 1
+PRECISIONS = ("fp32", "fp16", "int8")
 STATE_IN = "state_in_"
 STATE_OUT = "state_out_"
 
@@ -50,9 +52,7 @@ class Contract:
     def from_json(cls, text: str) -> Contract:
         try:
             fields = json.loads(text)
-            version = fields.pop("version")
-            if version > VERSION:
-                raise BweError(f"this model has format version {version}; upgrade bwe-edge, which reads {VERSION}")
+            check_version("this model", fields.pop("version"), VERSION)
             for side in ("inputs", "outputs"):
                 fields[side] = {name: Signal(**signal) for name, signal in fields[side].items()}
             return cls(**fields)

@@ -15,3 +15,9 @@ def needing_extra(extra: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise BweError(f"this needs {error.name}; in the bwe-edge folder, run: pip install '.[{extra}]'") from error
+
+
+def check_version(name: object, found: int, newest: int) -> None:
+    """Refuse stored data that a later release wrote."""
+    if found > newest:
+        raise BweError(f"{name} has format version {found}; upgrade bwe-edge, which reads {newest}")

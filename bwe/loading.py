@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bwe import cache, sources
-from bwe.contract import Contract
+from bwe.contract import PRECISIONS, Contract
 from bwe.errors import BweError
 from bwe.runtime import native
 from bwe.runtime.backend import Backend
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 BACKENDS = ("auto", "native", "onnx", "tensorrt")
-PRECISIONS = ("fp32", "fp16", "int8")
 PLAN_SUFFIXES = (".plan", ".engine", ".trt")
 
 _PACKAGE = Path(__file__).parent

@@ -26,8 +26,6 @@ BUNDLED = {
     "streamwsr_4k": ("streamwsr", "4k"),
     "streamwsr_2k": ("streamwsr", "2k"),
 }
-BLIND = {2000: "streamwsr_2k", 4000: "streamwsr_4k", 8000: "streamwsr_8k", 16000: "ubgan_blind"}  # By input rate.
-GUIDED, ENCODER = "ubgan_guided", "ubgan_guided_encoder"
 # What runs when no model is named: the blind model for each input rate, and the guided pair.
 BLIND = {2000: "streamwsr_2k", 4000: "streamwsr_4k", 8000: "streamwsr_8k", 16000: "ubgan_blind"}
 GUIDED, ENCODER = "ubgan_guided", "ubgan_guided_encoder"
@@ -41,11 +39,15 @@ class Source:
     checkpoint: Checkpoint
     variant: str = ""
     graph_path: Path | None = None
-    precision: str = "fp32"  # The native backend's default. It stores FP16 weights narrow at any precision.
 
     @property
     def weights(self) -> str:
         return self.checkpoint.weights
+
+    @property
+    def precision(self) -> str:
+        """The fastest on the native backend. A checkpoint has no INT8 ranges, and the encoder gains nothing by them."""
+        return "int8" if self.graph_path and self.name != ENCODER else "fp32"
 
     def encoder(self) -> str:
         """The name that loads this guided model's side encoder."""

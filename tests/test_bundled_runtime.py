@@ -33,7 +33,7 @@ def original():
 def test_the_sample_needs_no_file_and_keeps_its_band(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert run.main(["--sample"]) == 0
-    assert "ubgan_blind, fp32 on native" in capsys.readouterr().out
+    assert "ubgan_blind, int8 on native" in capsys.readouterr().out
     (narrow, _), (wide, rate) = audio.read(audio.SAMPLE), audio.read("sample.wide.wav")
     assert (len(wide), rate) == (2 * len(narrow), 32000)
     assert snr_db(audio.resample(narrow, 16000, 12000), audio.resample(wide, 32000, 12000)) > 35
@@ -43,7 +43,7 @@ def test_the_sample_needs_no_file_and_keeps_its_band(tmp_path, monkeypatch, caps
     "name", [pytest.param(n, marks=[] if n == "ubgan_blind" else pytest.mark.full) for n in sources.BUNDLED]
 )
 def test_both_cpu_backends_give_the_offline_output(name):
-    models = [bwe.load(name, backend) for backend in ("native", "onnx")]
+    models = [bwe.load(name, backend, "fp32") for backend in ("native", "onnx")]
     signal = speech(models[0].input_rate, 1)
     hops = len(signal) // models[0].hop_samples
     codes = np.random.default_rng(0).integers(-1, 16, hops, np.int32) if models[0].guided else None
@@ -97,6 +97,15 @@ def test_longer_hops_and_batched_graphs_agree_with_single_hops(monkeypatch):
     batch = model.batch(2)
     late = np.concatenate([batch.step(np.stack([hop, -hop]))[0] for hop in signal[:16000].reshape(50, -1)])
     assert snr_db(expected[: 32000 - model.delay_samples], late[model.delay_samples :]) > 90
+
+
+@pytest.mark.full
+def test_longer_hops_in_int8_differ_by_less_than_its_own_rounding(monkeypatch):
+    model, signal = bwe.load("streamwsr_8k"), speech(8000, 2)
+    expected, exact = model.extend(signal), bwe.load("streamwsr_8k", precision="fp32").extend(signal)
+    monkeypatch.setattr(model_module, "BULK_FROM_SECONDS", 1)
+    assert model.precision == "int8"
+    assert snr_db(expected, model.extend(signal)) > snr_db(exact, expected) > 40
 
 
 def test_a_live_call_equals_the_whole_signal(original):

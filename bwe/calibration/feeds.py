@@ -12,6 +12,8 @@ import onnx
 from bwe import audio
 from bwe.contract import Contract, Signal
 from bwe.errors import BweError
+from bwe.export.graph import declared
+from bwe.runtime.side_info import HIGHEST, LOST
 
 # One stream: for each signal, an array `[hops, *the signal's shape]`.
 Feed = dict[str, np.ndarray]
@@ -20,7 +22,6 @@ AUDIO_RATE_HZ = 2000  # a signal that is slower than this holds frames, not samp
 WHISPER_GAIN = 10 ** (-50 / 20)
 PROBE_SECONDS = 0.5
 CLIP_SECONDS = 1.0
-SIDE_INFO_CODES = 16
 
 
 def is_audio(signal: Signal) -> bool:
@@ -32,9 +33,9 @@ class Feeder:
 
     def __init__(self, model: onnx.ModelProto) -> None:
         self.contract = Contract.of(model)
-        tensors = {value.name: value.type.tensor_type for value in model.graph.input}
-        self._shapes = {name: [dim.dim_value for dim in tensors[name].shape.dim] for name in self.contract.inputs}
-        self._dtypes = {name: onnx.helper.tensor_dtype_to_np_dtype(tensors[name].elem_type) for name in self._shapes}
+        types = {value.name: declared(value) for value in model.graph.input if value.name in self.contract.inputs}
+        self._shapes = {name: list(shape) for name, (_, shape) in types.items()}
+        self._dtypes = {name: dtype for name, (dtype, _) in types.items()}
         self._random = np.random.default_rng(0)
         self._audio = {name: signal for name, signal in self.contract.inputs.items() if is_audio(signal)}
         self.takes_audio = bool(self._audio)
@@ -83,8 +84,6 @@ class Feeder:
         channels, rate = audio.read(path)
         whole = channels[:, 0]
         power = np.cumsum(whole.astype(np.float64) ** 2)
-        if not np.isfinite(power[-1]):
-            raise BweError(f"{path} holds NaN or infinity")
         if not power[-1]:
             return None
         length = round(max(hops * signal.hop / (signal.rate or 1) for signal in self._audio.values()) * rate)
@@ -120,8 +119,8 @@ class Feeder:
                 values = np.resize(waves[name], (hops, *along_time))
             elif dtype.kind == "f":
                 values = self._random.standard_normal((1 if signal.axis is None else hops, *shape))
-            elif self.contract.weights:  # ours, so this is side information; -1 is a lost code
-                values = self._random.integers(-1, SIDE_INFO_CODES, (hops, *shape))
+            elif self.contract.weights:  # ours, so this is side information
+                values = self._random.integers(LOST, HIGHEST + 1, (hops, *shape))
             else:  # an index, for which only zero is sure to be valid
                 values = np.zeros(())
             feed[name] = np.ascontiguousarray(np.broadcast_to(values, (hops, *shape)), dtype)

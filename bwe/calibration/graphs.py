@@ -57,8 +57,7 @@ def as_float32(model: onnx.ModelProto, *, rounding: bool) -> onnx.ModelProto:
         graph.types[name] = np.dtype(np.float32), graph.types[name][1]
         if name in graph.constants:
             graph.constants[name] = graph.constants[name].astype(np.float32)
-    nodes, graph.nodes = graph.nodes, []
-    for node in nodes:
+    for node in graph.drain():
         result = node.outputs[0]
         if node.op == "DequantizeLinear" and node.inputs[0] in graph.constants:
             graph.constants[result] = dequantized(graph, node)[0]

@@ -65,10 +65,8 @@ def quantize(model: onnx.ModelProto, limits: Mapping[Layer, float]) -> onnx.Mode
         graph.types[result] = np.dtype(dtype), graph.types[source][1]
         return result
 
-    nodes, graph.nodes = graph.nodes, []
-    for node in nodes:
+    for node in graph.drain():
         if (limit := limit_of.get(node.outputs[0])) is not None:
-            graph.scope = node.name or "layer"
             key = node.inputs[0], limit
             if key not in pairs:
                 scale = np.array(max(limit / LEVELS, SMALLEST_SCALE), np.float32)

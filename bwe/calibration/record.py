@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bwe.calibration.layers import Layer
 from bwe.contract import Contract
-from bwe.errors import BweError
+from bwe.errors import BweError, check_version
 from bwe.files import replacing
 
 VERSION = 1
@@ -68,8 +68,7 @@ class Calibration:
     def load(cls, path: Path) -> Calibration:
         try:
             fields = json.loads(path.read_bytes())
-            if (version := fields.pop("version")) > VERSION:
-                raise BweError(f"{path} has format version {version}; upgrade bwe-edge, which reads {VERSION}")
+            check_version(path, fields.pop("version"), VERSION)
             fields["layers"] = [Entry(**entry) for entry in fields["layers"]]
             if not all(0 <= entry.limit < math.inf and entry.norm >= 0 for entry in fields["layers"]):
                 raise ValueError("a range is negative or not finite")

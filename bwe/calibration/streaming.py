@@ -10,8 +10,8 @@ import onnx
 
 from bwe.calibration.feeds import Feed, is_audio
 from bwe.calibration.graphs import as_float32
-from bwe.contract import STATE_IN, STATE_OUT, Contract, Signal
-from bwe.export.rewrite.trace import literal_session, run_quietly
+from bwe.contract import Contract, Signal
+from bwe.export.sessions import initial_state, literal_session, run_hops
 
 BANDS = 8
 FRAME_SECONDS = 0.016
@@ -25,30 +25,18 @@ class Streamer:
 
     def __init__(self, model: onnx.ModelProto, taps: Sequence[str] = ()) -> None:
         self._signals = list(Contract.of(model).outputs)
-        self._zeros = {
-            value.name: np.zeros(
-                [dim.dim_value for dim in value.type.tensor_type.shape.dim],
-                onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type),
-            )
-            for value in model.graph.input
-            if value.name.startswith(STATE_IN)
-        }
         self._taps = list(taps)
         known = {value.name for value in model.graph.output}
         tapped = onnx.ModelProto()
         tapped.CopyFrom(model)
         tapped.graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(taps) if name not in known)
-        self._names = [value.name for value in tapped.graph.output]
         self._session = literal_session(tapped)
 
     def run(self, feed: Feed, watch: Callable[[list[np.ndarray]], None] | None = None) -> Feed:
         """The outputs of one stream from the initial state. `watch` is given the taps of each hop."""
-        state, outputs = self._zeros, []
-        updates = {name: STATE_OUT + name.removeprefix(STATE_IN) for name in state}
-        for inputs in hops_of(feed):
-            results = dict(zip(self._names, run_quietly(self._session, inputs | state), strict=True))
+        outputs = []
+        for results in run_hops(self._session, hops_of(feed), initial_state(self._session)):
             outputs.append([results[name] for name in self._signals])
-            state = {name: results[update] for name, update in updates.items()}
             if watch:
                 watch([results[name] for name in self._taps])
         return dict(zip(self._signals, map(np.stack, zip(*outputs, strict=True)), strict=True))

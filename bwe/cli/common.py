@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
+from bwe.contract import PRECISIONS
 from bwe.errors import BweError
 from bwe.files import replacing
 
@@ -30,10 +31,10 @@ def make_parser(prog: str, description: str, example: str) -> argparse.ArgumentP
 
 
 def add_backend_options(parser: argparse.ArgumentParser) -> None:
-    from bwe.loading import BACKENDS, PRECISIONS
+    from bwe.loading import BACKENDS
 
     parser.add_argument("--backend", choices=BACKENDS, default="auto", help="default: native, else onnx")
-    parser.add_argument("--precision", choices=PRECISIONS, help="default: the model's usual one on that backend")
+    parser.add_argument("--precision", choices=PRECISIONS, help="default: the fastest that keeps the scores")
 
 
 def positive(kind: type[int] | type[float]) -> Callable[[str], float]:

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from bwe.cli.common import make_parser, run_command
-from bwe.contract import Contract
+from bwe.contract import PRECISIONS, Contract
 from bwe.errors import BweError
 from bwe.files import replacing
 
@@ -30,7 +30,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--model", required=True, help="a bundled name, a checkpoint, an offline ONNX file or a step graph")
-    add("--precision", choices=("fp32", "fp16", "int8"), help="default: fp32, or a step graph's own")
+    add("--precision", choices=PRECISIONS, help="default: fp32, or a step graph's own")
     add(
         "--target",
         choices=("onnx", "rtx", "tensorrt", "c"),

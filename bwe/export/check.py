@@ -11,11 +11,11 @@ import onnx
 import onnxruntime as ort
 from onnx import helper, numpy_helper
 
-from bwe.contract import STATE_IN, STATE_OUT, Signal
+from bwe.contract import Signal
 from bwe.errors import BweError
 from bwe.export.graph import Node
 from bwe.export.rewrite import NotStreamableError, Options, Rewritten
-from bwe.export.rewrite.trace import Values, literal_session, run_quietly
+from bwe.export.sessions import Values, initial_state, literal_session, run_hops, run_quietly
 
 REQUIRED_SNR_DB = 90.0
 # A graph that magnifies rounding errors may fall short of that, by as much as it does against itself, and this margin.
@@ -45,31 +45,21 @@ def snr_db(reference: np.ndarray, other: np.ndarray) -> float:
     return 10 * math.log10(power / noise) if np.isfinite(noise) and power > 0 else -math.inf
 
 
-def _initial_state(session: ort.InferenceSession) -> Values:
-    return {v.name: np.zeros(v.shape, _dtype(v.type)) for v in session.get_inputs() if v.name.startswith(STATE_IN)}
-
-
 def _run_hops(session: ort.InferenceSession, graph: Rewritten, signals: Values, hops: int, state: Values) -> Values:
     """Drive a step graph, advancing `state`, and return its outputs joined."""
-    names, feeds = [value.name for value in session.get_outputs()], dict(signals)
+
+    def at(hop: int) -> Values:
+        timed = ((name, signal.axis, signal.hop) for name, signal in graph.inputs.items() if signal.axis is not None)
+        return signals | {name: _steps(signals[name], axis, hop * n, (hop + 1) * n).copy() for name, axis, n in timed}
+
     pieces: dict[str, list[np.ndarray]] = {name: [] for name in graph.outputs}
-    for hop in range(hops):
-        for name, signal in graph.inputs.items():
-            if signal.axis is not None:
-                feeds[name] = _steps(signals[name], signal.axis, hop * signal.hop, (hop + 1) * signal.hop).copy()
-        for name, value in zip(names, run_quietly(session, feeds | state), strict=True):
-            if name in pieces:
-                pieces[name].append(value)
-            else:
-                state[STATE_IN + name.removeprefix(STATE_OUT)] = value
+    for results in run_hops(session, map(at, range(hops)), state):
+        for name, kept in pieces.items():
+            kept.append(results[name])
     return {
         name: pieces[name][-1] if signal.axis is None else np.concatenate(pieces[name], signal.axis)
         for name, signal in graph.outputs.items()
     }
-
-
-def _dtype(ort_type: str) -> np.dtype:
-    return helper.tensor_dtype_to_np_dtype(onnx.TensorProto.DataType.Value(ort_type[len("tensor(") : -1].upper()))
 
 
 def _steps(values: np.ndarray, axis: int, start: int, end: int | None = None) -> np.ndarray:
@@ -123,9 +113,8 @@ def _test_case(reference: _Reference, graph: Rewritten, streams: int, hops: int)
             raise BweError(f"the export cannot be checked, since on {length} hops of input {error}") from error
         if _finite(expected):
             return feeds, expected
-        feeds = [
-            {name: np.asarray(abs(values)) for name, values in feed.items()} for feed in feeds
-        ]  # for logs and roots
+        # Logs and roots need positive input.
+        feeds = [{name: np.asarray(abs(values)) for name, values in feed.items()} for feed in feeds]
     raise BweError("the export cannot be checked, since the offline graph gives NaN or infinity on noise")
 
 
@@ -154,7 +143,7 @@ def check(step: onnx.ModelProto, graph: Rewritten, options: Options) -> Agreemen
         feeds, expected = _test_case(reference, graph, streams, hops)
 
     session, signals = literal_session(step), reference.spread(feeds)
-    state = _initial_state(session)
+    state = initial_state(session)
     late = _run_hops(session, graph, signals, hops, state)
     found = _without_delay(late, graph)
     snr, name = _worst(expected, found, outputs)
@@ -190,7 +179,7 @@ def _first_wrong(graph: Rewritten, signals: Values, hops: int) -> Node | None:
     whole, session = literal_session(offline), literal_session(step)
     expected = dict(zip((value.name for value in whole.get_outputs()), run_quietly(whole, signals), strict=True))
     outputs = graph.outputs | {x.name: Signal(x.axis, x.steps) for _, _, x in watched}
-    found = _run_hops(session, replace(graph, outputs=outputs), signals, hops, _initial_state(session))
+    found = _run_hops(session, replace(graph, outputs=outputs), signals, hops, initial_state(session))
     for node, name, x in watched:
         pair = (
             {name: _steps(expected[name], x.axis, max(-x.delay, 0))},

@@ -44,6 +44,12 @@ class Node:
         return self.inputs[index] if index < len(self.inputs) else ""
 
 
+def declared(value: onnx.ValueInfoProto) -> tuple[np.dtype, Shape]:
+    """A tensor's type and shape, with 0 for a size that is not fixed."""
+    tensor = value.type.tensor_type
+    return helper.tensor_dtype_to_np_dtype(tensor.elem_type), tuple(dim.dim_value for dim in tensor.shape.dim)
+
+
 def ancestors(nodes: Sequence[Any], wanted: Iterable[str], given: Iterable[str] = ()) -> tuple[list[int], set[str]]:
     """The positions of the sorted `nodes` that compute `wanted` from `given`, and every tensor involved."""
     needed, stop, kept = set(wanted), {"", *given}, []
@@ -82,10 +88,8 @@ class Graph:
 
     def _read_types(self, source: onnx.GraphProto) -> None:
         for value in (*source.value_info, *source.input, *source.output):
-            tensor = value.type.tensor_type
-            if tensor.HasField("shape"):
-                shape = tuple(dim.dim_value for dim in tensor.shape.dim)
-                self.types[value.name] = helper.tensor_dtype_to_np_dtype(tensor.elem_type), shape
+            if value.type.tensor_type.HasField("shape"):
+                self.types[value.name] = declared(value)
         self.types.update({name: (array.dtype, array.shape) for name, array in self.constants.items()})
 
     def infer_types(self) -> None:

@@ -14,7 +14,7 @@ import onnx
 from bwe.errors import BweError
 from bwe.export.check import snr_db
 from bwe.export.graph import OPSET
-from bwe.export.rewrite.trace import literal_session, run_quietly
+from bwe.export.sessions import literal_session, run_quietly
 
 _REQUIRED_SNR_DB = 60
 Axes = Sequence[int | None]

@@ -10,6 +10,7 @@ import onnx
 
 from bwe.contract import METADATA_KEY, STATE_IN, Contract, Signal
 from bwe.errors import BweError
+from bwe.export.graph import declared
 
 REPORT_KEY = "bwe.export"
 
@@ -56,12 +57,8 @@ def describe(model: onnx.ModelProto) -> list[str]:
         {name: signal for name, signal in side.items() if signal.axis is not None}
         for side in (contract.inputs, contract.outputs)
     )
-    states = [value.type.tensor_type for value in model.graph.input if value.name.startswith(STATE_IN)]
-    size = sum(
-        math.prod(dim.dim_value for dim in state.shape.dim)
-        * onnx.helper.tensor_dtype_to_np_dtype(state.elem_type).itemsize
-        for state in states
-    )
+    states = [declared(value) for value in model.graph.input if value.name.startswith(STATE_IN)]
+    size = sum(math.prod(shape) * dtype.itemsize for dtype, shape in states)
     hops = ", ".join(f"{_steps(signal.hop, signal)} of {name!r}" for name, signal in inputs.items())
     delays = ", ".join(f"{_steps(signal.delay, signal)} of {name!r}" for name, signal in outputs.items())
     lines = [f"hop: {hops}", f"delay: {delays}", f"state: {size:,} bytes in {len(states)} tensors"]

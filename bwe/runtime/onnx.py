@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
 
-from bwe.contract import IN_PLACE_KEY, METADATA_KEY, STATE_IN, STATE_OUT, Contract
+from bwe.contract import IN_PLACE_KEY, METADATA_KEY, STATE_IN, STATE_OUT, TAILS_KEY, Contract
 from bwe.errors import BweError
 
 
-def inference_session(graph: bytes | str | Path, skip: Sequence[str] = ()) -> ort.InferenceSession:
-    """A quiet CPU session that starts no threads, so that an idle stream costs nothing. `skip` names optimisers."""
+def inference_session(graph: bytes | str | Path, skip: Sequence[str] = (), **settings: object) -> ort.InferenceSession:
+    """A quiet CPU session that starts no threads, so that an idle stream costs nothing.
+
+    `skip` names optimisers, and `settings` are attributes of `SessionOptions`.
+    """
     options = ort.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.log_severity_level = 4
+    for setting, value in settings.items():
+        setattr(options, setting, value)
     try:
         return ort.InferenceSession(
             graph, options, ["CPUExecutionProvider"], enable_fallback=False, disabled_optimizers=skip
@@ -33,14 +39,15 @@ class OnnxBackend:
     name = "onnx"
 
     def __init__(self, graph: bytes | str | Path) -> None:
-        # These would undo the channels-last layout of a tuned graph.
-        self._runtime = inference_session(graph, ["TransposeOptimizer", "TransposeOptimizer_CPUExecutionProvider"])
+        # These optimisers would undo a tuned graph's layout, and reusing small tensors costs more than it saves.
+        skip = ["TransposeOptimizer", "TransposeOptimizer_CPUExecutionProvider"]
+        self._runtime = inference_session(graph, skip, enable_mem_reuse=False)
         metadata = self._runtime.get_modelmeta().custom_metadata_map
         self.contract = Contract.from_metadata(metadata, "this" if isinstance(graph, bytes) else str(graph))
-        self._in_place = json.loads(metadata.get(IN_PLACE_KEY, "[]"))
+        self._in_place, self._tails = (json.loads(metadata.get(key, "[]")) for key in (IN_PLACE_KEY, TAILS_KEY))
 
     def session(self) -> OnnxSession:
-        return OnnxSession(self._runtime, self.contract, self._in_place)
+        return OnnxSession(self._runtime, self.contract, self._in_place, self._tails)
 
     def close(self) -> None:
         self._runtime = None
@@ -49,20 +56,27 @@ class OnnxBackend:
 class OnnxSession:
     """One caller's state, held twice: a hop reads one copy and writes the other, so that no cache is copied back."""
 
-    def __init__(self, runtime: ort.InferenceSession, contract: Contract, in_place: Sequence[str]) -> None:
+    def __init__(
+        self, runtime: ort.InferenceSession, contract: Contract, in_place: Sequence[str], tails: Sequence[str]
+    ) -> None:
         self._run = runtime.run_with_iobinding
         arguments = {argument.name: argument for argument in (*runtime.get_inputs(), *runtime.get_outputs())}
         states = [name.removeprefix(STATE_IN) for name in arguments if name.startswith(STATE_IN)]
+
+        def read(key: str, written: np.ndarray) -> np.ndarray:
+            shape = arguments[STATE_IN + key].shape
+            return (written.ravel()[-math.prod(shape) :] if STATE_OUT + key in tails else written).reshape(shape)
+
         try:
-            self.inputs = {name: _zeros(arguments[name]) for name in contract.inputs}
-            self.outputs = {name: _zeros(arguments[name]) for name in contract.outputs}
-            self._state = {key: _zeros(arguments[STATE_IN + key]) for key in states}
-            self._spare = {key: _zeros(arguments[STATE_OUT + key]).reshape(self._state[key].shape) for key in states}
+            self.inputs = {name: zeros_for(arguments[name]) for name in contract.inputs}
+            self.outputs = {name: zeros_for(arguments[name]) for name in contract.outputs}
+            first = {key: zeros_for(arguments[STATE_OUT + key]) for key in states}
+            second = {key: array if STATE_OUT + key in in_place else array.copy() for key, array in first.items()}
+            self._state, self._spare = ({key: read(key, copy[key]) for key in states} for copy in (first, second))
         except (KeyError, TypeError, ValueError) as error:
             raise BweError(f"the graph does not match its {METADATA_KEY} metadata; export it again") from error
-        self._spare |= {key: self._state[key] for key in states if STATE_OUT + key in in_place}
-        self._binding = self._bind(runtime, self._state, self._spare)
-        self._next_binding = self._bind(runtime, self._spare, self._state)
+        self._binding = self._bind(runtime, self._state, second)
+        self._next_binding = self._bind(runtime, self._spare, first)
 
     def _bind(
         self, runtime: ort.InferenceSession, old: dict[str, np.ndarray], new: dict[str, np.ndarray]
@@ -97,6 +111,6 @@ class OnnxSession:
             array[slot] = 0
 
 
-def _zeros(argument: ort.NodeArg) -> np.ndarray:
+def zeros_for(argument: ort.NodeArg) -> np.ndarray:
     element = argument.type.removeprefix("tensor(").removesuffix(")")
     return np.zeros(argument.shape, "float32" if element == "float" else element)

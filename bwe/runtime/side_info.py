@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bwe.errors import BweError
+from bwe.errors import BweError, check_version
 from bwe.files import replacing
 
 SIGNAL = "side_info"
@@ -53,8 +53,7 @@ class SideInfo:
         if len(header) < _HEADER.size:
             raise BweError(f"{path} is truncated: it ends inside its header")
         _, version, channels, tag, hops, checksum = _HEADER.unpack(header)
-        if version > _VERSION:
-            raise BweError(f"{path} has format version {version}; upgrade bwe-edge, which reads {_VERSION}")
+        check_version(path, version, _VERSION)
         count = hops * channels
         if 2 * len(payload) < count:
             raise BweError(f"{path} is truncated: it holds {2 * len(payload)} of its {count} codes")

@@ -37,7 +37,7 @@ def by_pytorch(name, seconds):
 @pytest.mark.parametrize("name", NAMES)
 def test_streamed_equals_pytorch_from_first_sample_to_last(name, backend):
     inputs, expected = by_pytorch(name, 2)
-    streamed = loaded(name, backend).extend(*(signal.ravel() for signal in inputs))
+    streamed = loaded(name, backend, "fp32").extend(*(signal.ravel() for signal in inputs))
     for part in (slice(None), slice(400), slice(-400, None)):
         assert snr_db(expected[part], streamed[part]) > 90
 

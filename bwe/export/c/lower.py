@@ -16,6 +16,7 @@ from bwe.export.c.layout import LANES
 from bwe.export.c.ops import RULES, Node
 from bwe.export.c.target import Target
 from bwe.export.c.tensor import Tensor, concat
+from bwe.export.graph import declared
 from bwe.runtime.native import UnsupportedOperatorError
 
 _OLDEST_OPSET = 13
@@ -46,16 +47,10 @@ def lower(model: onnx.ModelProto, target: Target) -> Program:
     return _Lowering(model.graph, target).run()
 
 
-def _declared(value: onnx.ValueInfoProto) -> tuple[Shape, np.dtype]:
-    tensor = value.type.tensor_type
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-    if dtype not in STORABLE or not all(dim.HasField("dim_value") for dim in tensor.shape.dim):
-        raise UnsupportedOperatorError(f"the C generator needs a fixed shape and a numeric type for {value.name!r}")
-    return tuple(dim.dim_value for dim in tensor.shape.dim), dtype
-
-
 def _port(value: onnx.ValueInfoProto) -> Port:
-    shape, dtype = _declared(value)
+    dtype, shape = declared(value)
+    if dtype not in STORABLE or not all(dim.HasField("dim_value") for dim in value.type.tensor_type.shape.dim):
+        raise UnsupportedOperatorError(f"the C generator needs a fixed shape and a numeric type for {value.name!r}")
     return Port(value.name, shape, Buffer(math.prod(shape), dtype, Role.SIGNAL))
 
 

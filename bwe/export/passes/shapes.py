@@ -12,11 +12,28 @@ ELEMENTWISE = (
 )
 
 
+def repeats(graph: Graph, resize: Node) -> int | None:
+    """The factor of a Resize that only repeats each step of the last axis."""
+    before, after = (graph.types[names[0]][1] for names in (resize.inputs, resize.outputs))
+    factor, rest = divmod(after[-1], max(before[-1], 1))
+    scales = graph.constants[resize.inputs[2]].tolist() if resize.input(2) in graph.constants else []
+    how = [
+        resize.attrs.get("mode", "nearest"),
+        *map(resize.attrs.get, ("nearest_mode", "coordinate_transformation_mode")),
+    ]
+    whole = not rest and before[:-1] == after[:-1] and scales in ([], [1] * (len(before) - 1) + [factor])
+    return factor if whole and how == ["nearest", "floor", "asymmetric"] else None
+
+
 def _is_view(graph: Graph, node: Node) -> bool:
     if node.op == "Transpose":
         shape = graph.types[node.inputs[0]][1]
         moved = [axis for axis in node.attrs["perm"] if shape[axis] != 1]
         return moved == sorted(moved)
+    if node.op == "Gather":  # of the only item
+        return (
+            math.prod(graph.types[node.inputs[1]][1]) == graph.types[node.inputs[0]][1][node.attrs.get("axis", 0)] == 1
+        )
     return node.op in ("Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity")
 
 

@@ -16,13 +16,12 @@ from bwe.calibration.layers import find_layers, quantize
 from bwe.calibration.record import Calibration, bundled_for
 from bwe.calibration.sensitivity import calibrate
 from bwe.calibration.streaming import Error, Reference
-from bwe.contract import METADATA_KEY, Contract
+from bwe.contract import METADATA_KEY, PRECISIONS, Contract
 from bwe.errors import BweError
 from bwe.export.graph import Graph
 from bwe.export.precision import half
 from bwe.export.report import metadata
 
-PRECISIONS = ("fp32", "fp16", "int8")
 # The least band SNR against FP32 that is accepted. The first applies to engines, whose sums run in another order.
 LIMITS_DB = {"fp32": 40.0, "fp16": 30.0, "int8": 20.0}
 REPORT_KEY = "bwe.precision"

@@ -124,8 +124,7 @@ def retype(model: onnx.ModelProto, half: set[str]) -> onnx.ModelProto:
                 graph.nodes.append(Node("Cast", [name], [result], {"to": to}, result))
         return converted[name]
 
-    nodes, graph.nodes = graph.nodes, []
-    for node in nodes:
+    for node in graph.drain():
         for index, name in enumerate(node.inputs):
             is_data = name in typed[node] and (index == 0 or node.op != "Resize")
             if is_data and (name in narrow) != (node.outputs[0] in half):

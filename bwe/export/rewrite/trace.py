@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 import operator
-import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -24,6 +23,7 @@ from onnx import helper, numpy_helper
 from bwe.errors import BweError
 from bwe.export.graph import Node, Shape, ancestors
 from bwe.export.rewrite.signals import Input
+from bwe.export.sessions import Values, literal_session, run_quietly
 
 _MEASURES = ("Shape", "Size")
 # When one of these turns a growing tensor into a fixed one, the input was shorter than a stride.
@@ -32,32 +32,6 @@ _ABORT_WHEN_EMPTY = ("GRU", "LSTM", "RNN", "ConvTranspose", "Einsum")
 _LONGEST_PROBE_STEPS = 2**20
 _LONGEST_PERIOD_STEPS = 4096
 _SLOWEST_PROBE_SECONDS = 1.0
-
-Values = dict[str, np.ndarray]
-
-
-def literal_session(model: onnx.ModelProto) -> ort.InferenceSession:
-    """A session that runs the nodes as they are written, and is quick to open."""
-    options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    options.enable_mem_pattern = options.enable_cpu_mem_arena = False  # both keep what the longest run needed
-    try:
-        return ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False)
-    except Exception as error:  # ONNX Runtime's errors share no base class
-        raise BweError(f"ONNX Runtime cannot load the graph: {str(error).strip()}") from error
-
-
-def run_quietly(session: ort.InferenceSession, feeds: Values) -> list[np.ndarray]:
-    """Run `session`; a failure, which ONNX Runtime reports with classes of its own, becomes a `BweError`."""
-    options = ort.RunOptions()
-    options.log_severity_level = 4
-    try:
-        return session.run(None, feeds, options)
-    except Exception as error:
-        text = str(error).strip()
-        found = re.search(r"running (\w+) node\. Name:'(.*?)' Status Message: (?:\S+:\d+ .*?\) )?(.*)", text, re.S)
-        raise BweError(f"node {found[2]!r} ({found[1]}) fails: {found[3][-200:]}" if found else text) from error
 
 
 def _captured(node: onnx.NodeProto) -> list[str]:

@@ -27,23 +27,9 @@ _OPERATORS = set(
 # By operator, the inputs that must be constants, and the inputs that must share one type.
 _CONSTANT_INPUTS = {"CumSum": [1], "Slice": [3], "Squeeze": [1], "Unsqueeze": [1], "InstanceNormalization": [1, 2]}
 _CONSTANT_INPUTS |= {"QuantizeLinear": [1, 2], "DequantizeLinear": [1, 2]}
-_SAME_TYPE = dict.fromkeys(
-    [
-        "Add",
-        "Concat",
-        "Conv",
-        "ConvTranspose",
-        "Div",
-        "Gemm",
-        "LayerNormalization",
-        "MatMul",
-        "Max",
-        "Min",
-        "Mul",
-        "Sub",
-    ],
-    slice(None),
-) | {"Where": slice(1, None)}
+_SAME_TYPE = dict.fromkeys(("Add", "Concat", "Div", "Max", "Min", "Mul", "Sub"), slice(None))
+_SAME_TYPE |= dict.fromkeys(("Conv", "ConvTranspose", "Gemm", "LayerNormalization", "MatMul"), slice(None))
+_SAME_TYPE["Where"] = slice(1, None)
 
 
 def lint(model: onnx.ModelProto) -> list[str]:

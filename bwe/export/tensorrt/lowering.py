@@ -16,6 +16,7 @@ import onnx
 
 from bwe.calibration.graphs import dequantized, editable, finished
 from bwe.export.graph import Graph, Node
+from bwe.export.passes.shapes import repeats
 
 MOST_TAPS = 9
 # Beyond this a product is worth a launch of its own, on tensor cores.
@@ -26,9 +27,7 @@ def lower(model: onnx.ModelProto, *, optimize: bool) -> onnx.ModelProto:
     """The graph that TensorRT is given: the same inputs, outputs and arithmetic."""
     graph = editable(model)
     rules = {"DequantizeLinear": _float_weights} | (_FUSIBLE if optimize else {})
-    nodes, graph.nodes = graph.nodes, []
-    for node in nodes:
-        graph.scope = node.name or node.op
+    for node in graph.drain():
         if node.op in rules and rules[node.op](graph, node):
             graph.nodes[-1].outputs = node.outputs
         else:
@@ -84,15 +83,9 @@ def _average_pool(graph: Graph, node: Node) -> str | None:
 
 
 def _repeat(graph: Graph, node: Node) -> str | None:
-    """A nearest-neighbour Resize of the last axis by a whole factor."""
+    if not (factor := repeats(graph, node)):
+        return None
     before, after = (graph.types[names[0]][1] for names in (node.inputs, node.outputs))
-    factor, rest = divmod(after[-1], max(before[-1], 1))
-    scales = graph.constants.get(node.input(2), np.empty(0)).tolist()
-    how = [node.attrs.get(key) for key in ("coordinate_transformation_mode", "nearest_mode")]
-    if node.attrs.get("mode", "nearest") != "nearest" or how != ["asymmetric", "floor"]:
-        return None
-    if rest or before[:-1] != after[:-1] or scales not in ([], [1] * (len(before) - 1) + [factor]):
-        return None
     repeated = graph.add("Expand", graph.add("Unsqueeze", node.inputs[0], [len(before)]), [*before, factor])
     return graph.add("Reshape", repeated, after)
 

@@ -7,6 +7,7 @@ import pytest
 
 from bwe.export.passes import ort
 from bwe.export.pipeline import export_stream
+from bwe.runtime.onnx import OnnxBackend
 from tests.export.graphs import Builder, assert_streams, contract, drive, noise, zero_state
 from tests.export.rewrite.test_random_graphs import random_graph
 from tests.speech import snr_db
@@ -50,7 +51,15 @@ def test_einsum_becomes_a_matrix_product(equation, shape):
 def assert_tuned_alike(step):
     tuned, signals = ort.tune(step), noise(step, 40)
     assert contract(tuned) == contract(step)
-    for expected, found in zip(drive(step, signals, 40).values(), drive(tuned, signals, 40).values(), strict=True):
+    session, described, pieces = OnnxBackend(tuned.SerializeToString()).session(), contract(step), []
+    for hop in range(40):
+        for name, signal in described["inputs"].items():
+            whole = signal["axis"] is None
+            session.inputs[name][...] = signals[name] if whole else np.split(signals[name], 40, signal["axis"])[hop]
+        session.step()
+        pieces.append({name: output.copy() for name, output in session.outputs.items()})
+    for name, expected in drive(step, signals, 40).items():
+        found = np.concatenate([piece[name] for piece in pieces], described["outputs"][name]["axis"])
         assert snr_db(expected, found) > 100
     return tuned
 
@@ -71,6 +80,15 @@ def test_images_turn_channels_last_in_onnx_runtime(streams, monkeypatch):
     y = b.Resize(gate, "", np.float32([1, 1, 1, 2]), coordinate_transformation_mode="asymmetric", nearest_mode="floor")
     step = export_stream(b.model(b.Conv(y, b.weights(2, 3, 1, 5))), 4, streams=streams)
     assert [state.shape for state in zero_state(assert_tuned_alike(step)).values()] == [(streams, 1, 4, 3)]
+
+
+@pytest.mark.parametrize(("streams", "slices"), [(1, 0), (2, 1)])
+def test_a_contiguous_cache_needs_no_slice_in_onnx_runtime(streams, slices, monkeypatch):
+    monkeypatch.setattr(ort.platform, "machine", lambda: "x86_64")
+    b = Builder()
+    x = b.Tanh(b.input("x", "batch", 6, 1, "time"))
+    tuned = assert_tuned_alike(export_stream(b.model(b.Conv(x, b.weights(2, 6, 1, 5), b.weights(2))), streams=streams))
+    assert (counts(tuned)["Slice"], counts(tuned)["Conv"]) == (slices, 0)
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -7,17 +7,17 @@ import platform
 
 import onnx
 
-from bwe.contract import IN_PLACE_KEY, Contract
+from bwe.contract import IN_PLACE_KEY, TAILS_KEY, Contract
 from bwe.export.graph import Graph
 from bwe.export.passes.ort.channels_last import channels_last
 from bwe.export.passes.ort.rings import rings
+from bwe.export.passes.ort.tails import tails
 from bwe.export.passes.shapes import merge_views
 from bwe.export.report import metadata
 
 
 def tune(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A step graph with the same signals and another state. The states that its `bwe.in_place` metadata lists may
-    be bound to one buffer, in and out."""
+    """A step graph with the same signals and another state. Its metadata says how to bind that state."""
     graph = Graph.from_proto(model)
     graph.infer_types()
     in_place = rings(graph) if Contract.of(model).streams == 1 else []
@@ -28,7 +28,11 @@ def tune(model: onnx.ModelProto) -> onnx.ModelProto:
     graph.infer_types()
     merge_views(graph)
     graph.prune()
+    graph.infer_types()
+    longer = tails(graph)
     tuned = graph.to_proto()
     states = [node.outputs[0] for node in in_place]
-    onnx.helper.set_model_props(tuned, metadata(model) | {IN_PLACE_KEY: json.dumps(states)})
+    onnx.helper.set_model_props(
+        tuned, metadata(model) | {IN_PLACE_KEY: json.dumps(states), TAILS_KEY: json.dumps(longer)}
+    )
     return tuned

@@ -6,7 +6,7 @@ import numpy as np
 
 from bwe.export.graph import Graph, Node
 from bwe.export.passes.caches import histories
-from bwe.export.passes.shapes import ELEMENTWISE
+from bwe.export.passes.shapes import ELEMENTWISE, repeats
 
 _TO_LAST, _TO_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
 _DEFAULT_AXES = {"Concat": 0, "Split": 0, "Softmax": -1}
@@ -20,6 +20,11 @@ def channels_last(graph: Graph) -> None:
         return  # where the last axis is frequency, rows are long already
     stores: set[Node] = set()
     images = {name for node in graph.nodes if node.op == "Conv" for name in node.outputs if _rank(graph, name) == 4}
+    images |= {
+        history.join.inputs[1]
+        for history in caches.values()
+        if history.axis == 3 and history.steps == 1 and all(node.op == "Conv" for node in history.readers)
+    }
 
     def turned(name: str) -> str:
         if name in graph.constants:
@@ -50,8 +55,11 @@ def channels_last(graph: Graph) -> None:
             elif node.op == "Slice" and node.input(3):
                 axes = [_TO_FIRST[axis] for axis in graph.constants[node.inputs[3]].tolist()]
                 node.inputs = [turned(source), *node.inputs[1:3], graph.operand(axes), *node.inputs[4:]]
-            elif node.op == "Resize" and (picks := _repeats(graph, node)) is not None:
+            elif node.op == "Resize" and (factor := repeats(graph, node)):
+                picks = np.arange(graph.types[source][1][3]).repeat(factor)
                 node.op, node.inputs, node.attrs = "Gather", [turned(source), graph.operand(picks)], {"axis": 2}
+            elif node.op == "Conv" and _is_product(graph, node):
+                node = _product(graph, node, turned(source))
             else:
                 images.update(node.outputs)
                 graph.nodes.append(node)
@@ -67,18 +75,27 @@ def channels_last(graph: Graph) -> None:
         graph.nodes.append(node)
 
 
+def _is_product(graph: Graph, conv: Node) -> bool:
+    """Whether a convolution is one matrix product on channels-last data, which spares reordering it twice."""
+    if conv.inputs[1] not in graph.constants or any(conv.attrs.get("pads", ())) or conv.attrs.get("group", 1) != 1:
+        return False
+    given, kernel, made = (graph.types[name][1][2:] for name in (*conv.inputs[:2], conv.outputs[0]))
+    return given == kernel or (kernel == (1, 1) and given == made and not conv.input(2))
+
+
+def _product(graph: Graph, conv: Node, source: str) -> Node:
+    """Append all but the last node of that product, and return the last."""
+    weights = graph.constants[conv.inputs[1]].transpose(2, 3, 1, 0)
+    matrix = weights.reshape(-1, weights.shape[3])
+    if weights.shape[:2] == (1, 1) and not conv.input(2):
+        return Node("MatMul", [source, graph.operand(matrix)], conv.outputs, name=conv.name)
+    rows = graph.add("Gemm", graph.add("Reshape", source, [-1, len(matrix)]), matrix, *conv.inputs[2:])
+    return Node("Reshape", [rows, graph.operand(_turn(graph.types[conv.outputs[0]][1]))], conv.outputs, name=conv.name)
+
+
 def _rank(graph: Graph, name: str) -> int:
     return len(graph.types[name][1]) if name else 0
 
 
 def _turn(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(shape[axis] for axis in _TO_LAST)
-
-
-def _repeats(graph: Graph, node: Node) -> np.ndarray | None:
-    """The source of each step, if a Resize only repeats steps along the last axis."""
-    before, after = graph.types[node.inputs[0]][1], graph.types[node.outputs[0]][1]
-    how = [node.attrs.get(key) for key in ("mode", "nearest_mode", "coordinate_transformation_mode")]
-    if how != ["nearest", "floor", "asymmetric"] or before[:3] != after[:3] or after[3] % before[3]:
-        return None
-    return np.arange(before[3]).repeat(after[3] // before[3])

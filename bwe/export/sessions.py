@@ -1,0 +1,51 @@
+"""Running graphs in ONNX Runtime exactly as they are written, to trace, check and measure them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+
+from bwe.contract import STATE_IN, STATE_OUT
+from bwe.errors import BweError
+from bwe.runtime.onnx import inference_session, zeros_for
+
+Values = dict[str, np.ndarray]
+
+
+def literal_session(model: onnx.ModelProto) -> ort.InferenceSession:
+    """A session that runs the nodes as they are written, and is quick to open."""
+    return inference_session(
+        model.SerializeToString(),
+        graph_optimization_level=ort.GraphOptimizationLevel.ORT_DISABLE_ALL,
+        enable_mem_pattern=False,  # both keep what the longest run needed
+        enable_cpu_mem_arena=False,
+    )
+
+
+def run_quietly(session: ort.InferenceSession, feeds: Values) -> list[np.ndarray]:
+    """Run `session`; a failure, which ONNX Runtime reports with classes of its own, becomes a `BweError`."""
+    options = ort.RunOptions()
+    options.log_severity_level = 4
+    try:
+        return session.run(None, feeds, options)
+    except Exception as error:
+        text = str(error).strip()
+        found = re.search(r"running (\w+) node\. Name:'(.*?)' Status Message: (?:\S+:\d+ .*?\) )?(.*)", text, re.S)
+        raise BweError(f"node {found[2]!r} ({found[1]}) fails: {found[3][-200:]}" if found else text) from error
+
+
+def initial_state(session: ort.InferenceSession) -> Values:
+    return {value.name: zeros_for(value) for value in session.get_inputs() if value.name.startswith(STATE_IN)}
+
+
+def run_hops(session: ort.InferenceSession, hops: Iterable[Values], state: Values) -> Iterator[Values]:
+    """Drive a step graph with each hop's signals, advancing `state`, and yield all its outputs by name."""
+    names = [value.name for value in session.get_outputs()]
+    for signals in hops:
+        results = dict(zip(names, run_quietly(session, signals | state), strict=True))
+        state.update({name: results[STATE_OUT + name.removeprefix(STATE_IN)] for name in state})
+        yield results

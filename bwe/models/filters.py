@@ -97,10 +97,12 @@ class LogBands(nn.Module):
             else nn.Sequential(FixedConv(np.full((1, bands, 1), 1 / bands)), smoother(1, 0, frames - 1))
         )
 
-    def forward(self, power: Tensor) -> Tensor:
+    def forward(self, power: Tensor, *others: Tensor) -> Tensor:
+        """`others` are more bands, which do not count towards the level."""
+        bands = torch.cat([power, *others], dim=1) if others else power
         if self.level is None:
-            return torch.log(power + 1e-12) * 0.25 + 4
-        return torch.log(power / (self.level(power) + SILENCE) + 1e-6) * 0.3 + 1
+            return torch.log(bands + 1e-12) * 0.25 + 4
+        return torch.log(bands / (self.level(power) + SILENCE) + 1e-6) * 0.3 + 1
 
 
 @cache

@@ -21,6 +21,15 @@ def delay(x: Tensor, steps: int) -> Tensor:
     return pad_past(x, steps)[..., :-steps]
 
 
+def as_rows(x: Tensor) -> Tensor:
+    """`[batch, channels, 1, frames]` to `[batch, frames, channels]`."""
+    return x.squeeze(2).transpose(1, 2)
+
+
+def as_channels(x: Tensor) -> Tensor:
+    return x.transpose(1, 2).unsqueeze(2)
+
+
 def interpolate(x: Tensor, factor: Fraction | int) -> Tensor:
     """Change the rate by area interpolation, which never reads past a frame that `factor` divides evenly."""
     if factor.numerator > 1:
@@ -95,7 +104,8 @@ class FixedUpsampler(FixedConv):
 
     def forward(self, x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):
-            return F.conv_transpose2d(x.float(), self.weight, stride=(1, self.stride))[..., : -self.history]
+            x = F.conv_transpose2d(x.float(), self.weight, stride=(1, self.stride))
+        return x[..., : -self.history] if self.history else x
 
 
 class ChannelNorm(nn.Module):

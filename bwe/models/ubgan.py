@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from fractions import Fraction
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bwe.models import filters
-from bwe.models.layers import CausalConv, ChannelNorm, FixedConv, SeparableConv, delay, gate, interpolate
+from bwe.models.layers import CausalConv, ChannelNorm, SeparableConv, delay, gate, interpolate
 from bwe.models.network import Graph, Network, Port
 from bwe.models.subbands import BANDS, FRAME_STEPS, LOOK_AHEAD_STEPS, SubbandLevels
+from bwe.models.ubgan_heads import NoiseHead, WaveformHead
 from bwe.models.ubgan_side import SideEmbedding, SideEncoder
 from bwe.settings import Settings
 
@@ -31,6 +31,10 @@ class UbganConfig(Settings, frozen=True):
     level_normalisation: bool = False
     carrier: bool = False
     context_channels: int = 0
+
+    def __post_init__(self) -> None:
+        if self.carrier and not self.level_normalisation:
+            raise ValueError("carrier needs level_normalisation, whose gains shape it")
 
 
 class Context(nn.Module):
@@ -104,32 +108,20 @@ class Ubgan(Network):
         self.subband_levels = SubbandLevels()
         self.context = Context(config.context_channels) if config.context_channels else nn.Identity()
 
-        self.pre = CausalConv(BANDS, first, 7)
+        self.pre = CausalConv(2 * BANDS if normalised else BANDS, first, 7)
         self.levels = nn.ModuleList()
         inputs, steps = first, FRAME_STEPS
         for width, factor in zip(config.channels, FACTORS, strict=True):
             self.levels.append(Level(inputs, width, steps, factor, config.context_channels))
             inputs, steps = width, int(steps / factor)
 
-        # With a carrier, two more signals are made, to fill the fourth subband from 7.1 kHz and from 7.6 kHz upwards.
-        made = BANDS + 2 * config.carrier
-        self.post = CausalConv(first, made, 7)
+        self.head = NoiseHead() if config.carrier else WaveformHead(first)
         if normalised:
-            self.gain = CausalConv(first, made, 7)
+            self.gain = CausalConv(first, self.head.channels, 7)
             nn.init.normal_(self.gain.weight, std=0.01)
         if normalised and config.context_channels:
-            self.frame_gain = CausalConv(config.context_channels, made)
-            self.fade = filters.smoother(made, 0, 23)
-        if config.carrier:
-            self.carrier = CausalConv(BANDS - 1, made, 7, bias=False)
-            self.offset = filters.smoother(made, 0, 63)
-            # Low-pass filters, since that subband's spectrum is upside down.
-            seams = [np.pad(filters.lowpass(17, 0.46, 3.6), (8, 0)), filters.lowpass(25, 0.2, 2.5)]
-            self.seam = FixedConv(np.array([seams]))
-        bias = not config.carrier
-        self.overlap = nn.Sequential(
-            CausalConv(2, first, 7, bias=bias), nn.Tanh(), CausalConv(first, 2, 7, bias=bias), nn.Tanh()
-        )
+            self.frame_gain = CausalConv(config.context_channels, self.head.channels)
+            self.fade = filters.smoother(self.head.channels, 0, 23)
         if config.guided:
             self.encoder = SideEncoder(config.encoder_channels, normalised)
             self.embedding = SideEmbedding(MEL_BANDS)
@@ -162,32 +154,17 @@ class Ubgan(Network):
         """Four subbands to eight, late by the look-ahead."""
         config = self.config
         given = delay(ahead, LOOK_AHEAD_STEPS)
-        x = excitation = given
         if config.level_normalisation:
             band_envelopes, envelope = self.subband_levels(ahead)
-            x, excitation = given * self.subband_levels.emphasis / envelope, given / band_envelopes
-
-        hidden = self._unet(x, condition)
-        made = self.post(hidden).float()
-        if config.carrier:
-            # Not the lowest subband: a steady pitch or hum in it would be copied up as a tone.
-            made = (1 + 0.25 * made) * self.carrier(excitation[:, 1:])
-        if config.level_normalisation:
+            scale = self.subband_levels.emphasis / envelope
+            x = torch.cat([2 * torch.tanh(0.3 * ahead * scale), torch.log(band_envelopes * scale)], dim=1)
+            hidden = self._unet(x, condition)
             gain = self.gain(hidden).float()
             if config.context_channels:
                 gain = gain + self.fade(interpolate(self.frame_gain(condition), FRAME_STEPS))
-            made = made * torch.exp(8 * torch.tanh(gain / 8) - 2)
-        if config.carrier:
-            # The network's output is partly in step with the carrier, and the mean of their product is a steady tone.
-            made = made - 0.5 * self.offset(made)
-
-        repair = self.overlap(torch.cat([x[:, -1:], made[:, :1]], dim=1))
-        below, above = (0.1 * repair.float()).chunk(2, dim=1)
-        if config.carrier:
-            below = self.seam(torch.cat([below + made[:, BANDS:-1], made[:, -1:]], dim=1))
-        added = torch.cat([below, made[:, :1] + above, made[:, 1:BANDS]], dim=1)
-        if config.level_normalisation:
-            added = added * envelope
+            added = envelope * self.head(ahead / band_envelopes, hidden, torch.exp(8 * torch.tanh(gain / 8) - 2))
+        else:
+            added = self.head(ahead, self._unet(given, condition), 1)
         return torch.cat([given[:, :-1], given[:, -1:] + added[:, :1], added[:, 1:]], dim=1)
 
     def _unet(self, x: Tensor, condition: Tensor) -> Tensor:

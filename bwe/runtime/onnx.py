@@ -39,9 +39,9 @@ class OnnxBackend:
     name = "onnx"
 
     def __init__(self, graph: bytes | str | Path) -> None:
-        # These optimisers would undo a tuned graph's layout, and reusing small tensors costs more than it saves.
+        # These optimisers would undo a tuned graph's layout, and pooling small tensors costs more than it saves.
         skip = ["TransposeOptimizer", "TransposeOptimizer_CPUExecutionProvider"]
-        self._runtime = inference_session(graph, skip, enable_mem_reuse=False)
+        self._runtime = inference_session(graph, skip, enable_mem_reuse=False, enable_cpu_mem_arena=False)
         metadata = self._runtime.get_modelmeta().custom_metadata_map
         self.contract = Contract.from_metadata(metadata, "this" if isinstance(graph, bytes) else str(graph))
         self._in_place, self._tails = (json.loads(metadata.get(key, "[]")) for key in (IN_PLACE_KEY, TAILS_KEY))

@@ -5,10 +5,13 @@ import pytest
 import soundfile
 from scipy import signal
 
+import bwe
 from bwe.audio import SAMPLE, find_audio, read, resample
 from bwe.cli.evaluate import main
+from bwe.corpus import find_recordings
 from bwe.evaluate import metrics
 from bwe.evaluate.artefacts import Artefacts
+from bwe.evaluate.protocol import Protocol
 from bwe.evaluate.recognition import error_rates
 from tests.speech import SHARED, needs_shared, speech, write_corpus
 
@@ -57,7 +60,7 @@ def test_a_model_is_scored_beside_resampling_with_its_cost(tmp_path, capsys):
         plain, widened = scores[codec, "resampling"], scores[codec, "ubgan_guided"]
         assert widened["lsd"] < plain["lsd"] - 0.3 and widened["visqol"] > plain["visqol"]
         assert widened["stoi"] == pytest.approx(plain["stoi"], abs=0.01)
-    assert (report["version"], report["parameters"] // 1000) == (1, 246)
+    assert (report["version"], report["parameters"] // 1000) == (1, 247)
     assert 0.12 < report["gmacs"] < 0.22
     printed = capsys.readouterr()
     assert "| amr-wb:6.6 | ubgan_guided |" in printed.out and "broken.wav" in printed.err
@@ -125,21 +128,36 @@ def test_whisper_is_held_to_a_transcript_or_else_to_the_original(tmp_path):
 
 @pytest.mark.full
 @needs_shared
+@pytest.mark.parametrize(("name", "codec"), [("ubgan_blind", "amr-wb:6.6"), ("streamwsr_2k", "clean")])
+def test_the_given_band_of_every_file_is_kept(name, codec):
+    model = bwe.load(name)
+    recordings = find_recordings(SHARED / "speech/dev", for_training=False)
+    protocol = Protocol(recordings, model.input_rate, model.output_rate, [codec], 10)
+    for file, original, _ in protocol.originals():
+        ((_, trial),) = protocol.trials(file, original)
+        given, made = (
+            np.fft.rfft(x)[: int(0.425 * len(trial.narrow))] for x in (trial.resampled(), model.extend(trial.narrow))
+        )
+        assert 20 * np.log10(np.linalg.norm(given) / np.linalg.norm(given - made)) > 35
+
+
+@pytest.mark.full
+@needs_shared
 @pytest.mark.parametrize(
     ("model", "codec", "lsd", "visqol", "visqol_to_reach"),
     [
         ("ubgan_blind", "clean", 2.61, 2.39, 3.42),
         ("ubgan_blind", "opus:9", 2.63, 2.27, 3.29),
         ("ubgan_blind", "amr-wb:6.6", 2.72, 2.19, 2.57),
-        ("streamwsr_8k", "clean", 2.70, 4.14, 4.14),
-        ("streamwsr_4k", "clean", 3.58, 3.22, 3.22),
-        ("streamwsr_2k", "clean", 4.02, 2.35, 2.35),
+        ("streamwsr_8k", "clean", 2.70, 4.14, 4.60),
+        ("streamwsr_4k", "clean", 3.58, 3.22, 4.12),
+        ("streamwsr_2k", "clean", 4.02, 2.35, 3.60),
     ],
 )
 def test_resampling_scores_as_measured_elsewhere_and_the_model_beats_its_peer(
     tmp_path, model, codec, lsd, visqol, visqol_to_reach
 ):
-    """The peer is Opus 1.6 BBWE for UBGAN, and resampling for StreamWSR, which has no streaming one."""
+    """The peer is Opus 1.6 BBWE for UBGAN, and for StreamWSR, which has no streaming one, the figures are its targets."""
     _, scores = report_of(
         tmp_path, SHARED / "speech/dev", "--model", model, "--codecs", codec, "--metrics", "lsd", "visqol"
     )

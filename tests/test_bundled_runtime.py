@@ -69,15 +69,18 @@ def test_chunks_threads_and_batches_change_nothing(name):
 
 
 @pytest.mark.parametrize("name", BLIND)
-def test_silence_and_extremes_do_not_harm_what_follows(name):
-    model = bwe.load(name)
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_silence_and_extremes_do_not_harm_what_follows(name, precision):
+    model = bwe.load(name, precision=precision)
     rate, words = model.input_rate, speech(model.input_rate, 1)
     square = np.resize(np.float32([1, -1]).repeat(20), rate)
     stresses = [square, square * 9e4, np.full(rate, 1e-40, np.float32), np.zeros(4 * rate, np.float32)]
     result = model.extend(np.concatenate([words, *stresses, words]))
     assert np.isfinite(result).all()
     assert np.abs(result[-2 * model.output_rate : -3 * model.output_rate // 2]).max() < 2**-16
-    assert snr_db(model.extend(np.pad(words, (rate, 0)))[-model.output_rate :], result[-model.output_rate :]) > 60
+    # As long a silence, so that each ring of history has turned as far and rounds alike.
+    calm = model.extend(np.pad(words, (8 * rate, 0)))
+    assert snr_db(calm[-model.output_rate :], result[-model.output_rate :]) > 60
 
 
 @pytest.mark.full

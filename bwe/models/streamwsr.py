@@ -10,13 +10,11 @@ import torch.nn.functional as F
 from msgspec import Meta
 from torch import Tensor, nn
 
-from bwe.models import filters
 from bwe.models.layers import CausalConv, FixedUpsampler, as_channels, as_rows
 from bwe.models.network import Graph, Network, Port
-from bwe.models.streamwsr_heads import FACTORS, FRAME_CHANNELS, HOP, RATE, SpectralHead, WaveformHead
+from bwe.models.streamwsr_heads import FACTORS, FRAME_CHANNELS, HOP, RATE, SINC_REACH, SpectralHead, WaveformHead, sinc
 from bwe.settings import Settings
 
-SINC_REACH = 16  # Input samples to either side: all the look-ahead that the model has.
 MASKED = -1e4  # Finite in FP16.
 Size = Annotated[int, Meta(gt=0)]
 
@@ -97,8 +95,7 @@ class StreamWsr(Network):
         super().__init__()
         self.interpolate = nn.ModuleDict()
         for factor in FACTORS:
-            taps = factor * filters.lowpass(2 * SINC_REACH * factor + 1, 1 / factor, 5.7)
-            self.interpolate[str(factor)] = FixedUpsampler(taps[None, None], stride=factor)
+            self.interpolate[str(factor)] = FixedUpsampler(sinc(factor)[None, None], stride=factor)
         self.head = (SpectralHead if config.spectral_head else WaveformHead)(config.channels)
         self.backbone = Backbone(config)
 

@@ -17,7 +17,13 @@ HOP = 80
 FACTORS = (2, 4, 8)
 FRAME_CHANNELS = 40
 BRIEF_BANDS = 20
+SINC_REACH = 16  # Input samples to either side: all the look-ahead that the model has.
 TOP_HZ = 7850  # Above it, a converter's or resampler's filter leaves nothing.
+
+
+def sinc(factor: int) -> np.ndarray:
+    """The interpolation filter."""
+    return factor * filters.lowpass(2 * SINC_REACH * factor + 1, 1 / factor, 5.7)
 
 
 class WaveformHead(nn.Module):
@@ -59,7 +65,7 @@ class SpectralHead(nn.Module):
         features = self.features(self.log_mel(mel, self.brief_mel(stuffed, factor)))
         hidden = backbone(features + 0.1 * torch.tanh(self.frame(audio) / envelope * 0.3))
         voicing, gain = as_channels(self.project(hidden)).float().chunk(2, dim=1)
-        spectrum = self.carrier(audio, torch.tanh(voicing)) * torch.exp(8 * torch.tanh(gain / 8) - 2)
+        spectrum = self.carrier(narrow, factor, torch.tanh(voicing)) * torch.exp(8 * torch.tanh(gain / 8) - 2)
         return self.synthesis[str(factor)](spectrum * envelope)
 
 
@@ -86,15 +92,16 @@ class Carrier(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.slope = FixedConv(np.array([[[-1.0, 1.0]]]))
+        self.difference = FixedConv(np.array([[[-1.0, 1.0]]]))
+        self.slope = nn.ModuleDict({str(f): FixedUpsampler(_slope_taps(f)[None, None], stride=f) for f in FACTORS})
         self.power = filters.smoother(1, 0, 4 * HOP - 1)
         self.analysis = FixedConv(filters.cosine_basis(HOP)[:, None], stride=HOP)
         bins = np.arange(HOP)
         self.neighbours = FixedConv(np.stack([np.abs(bins[:, None] - bins) <= 1] * 2, axis=2) / 6)
         self.register_buffer("scramble", 8 + 8 * (torch.arange(HOP)[:, None, None] * 0.618 % 1), persistent=False)
 
-    def forward(self, audio: Tensor, voicing: Tensor) -> Tensor:
-        slope = self.slope(audio)
+    def forward(self, narrow: Tensor, factor: int, voicing: Tensor) -> Tensor:
+        slope = self.slope[str(factor)](self.difference(narrow))
         size = torch.abs(slope) / torch.sqrt(self.power(slope * slope) + filters.SILENCE)
         # The peaks alone are a train of pulses at the pitch.
         spectrum = self.analysis(F.relu(size - 1.3) + 0.05 * size)
@@ -102,6 +109,12 @@ class Carrier(nn.Module):
         noise = 1.4 * torch.sin(harmonics * self.scramble)
         # Mostly only the signs are kept, so that a band's level follows its gain and not chance.
         return 1.3 * torch.tanh(2.5 * (harmonics + noise + voicing * (harmonics - noise)))
+
+
+def _slope_taps(factor: int) -> np.ndarray:
+    """From the input's differences to the interpolated signal's, which taken directly would magnify its rounding."""
+    differences = np.diff(sinc(factor), prepend=0)[:-1]
+    return differences.reshape(-1, factor).cumsum(axis=0).ravel()
 
 
 def _added_basis(factor: int) -> np.ndarray:

@@ -157,7 +157,7 @@ def test_the_given_band_of_every_file_is_kept(name, codec):
 def test_resampling_scores_as_measured_elsewhere_and_the_model_beats_its_peer(
     tmp_path, model, codec, lsd, visqol, visqol_to_reach
 ):
-    """The peer is Opus 1.6 BBWE for UBGAN, and for StreamWSR, which has no streaming one, the figures are its targets."""
+    """The peer is Opus 1.6 BBWE for UBGAN, and StreamWSR, which has no streaming one, is held to its targets."""
     _, scores = report_of(
         tmp_path, SHARED / "speech/dev", "--model", model, "--codecs", codec, "--metrics", "lsd", "visqol"
     )

@@ -45,6 +45,11 @@ def gate(x: Tensor) -> Tensor:
     return (torch.softmax(select, axis) * torch.tanh(value.contiguous()) * (int(x.shape[1]) / 4)).movedim(axis, 1)
 
 
+def bounded_gain(x: Tensor) -> Tensor:
+    """From a prediction of its logarithm. It starts at -17 dB and stays within 70 dB of that, which FP16 can hold."""
+    return torch.exp(8 * torch.tanh(x / 8) - 2)
+
+
 class CausalConv(nn.Conv2d):
     """Output step t ends at the last input step of stride t."""
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bwe.models import filters
-from bwe.models.layers import CausalConv, FixedConv, FixedUpsampler, as_channels
+from bwe.models.layers import CausalConv, FixedConv, FixedUpsampler, as_channels, bounded_gain
 
 RATE = 16000
 HOP = 80
@@ -65,7 +65,7 @@ class SpectralHead(nn.Module):
         features = self.features(self.log_mel(mel, self.brief_mel(stuffed, factor)))
         hidden = backbone(features + 0.1 * torch.tanh(self.frame(audio) / envelope * 0.3))
         voicing, gain = as_channels(self.project(hidden)).float().chunk(2, dim=1)
-        spectrum = self.carrier(narrow, factor, torch.tanh(voicing)) * torch.exp(8 * torch.tanh(gain / 8) - 2)
+        spectrum = self.carrier(narrow, factor, torch.tanh(voicing)) * bounded_gain(gain)
         return self.synthesis[str(factor)](spectrum * envelope)
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bwe.models import filters
-from bwe.models.layers import CausalConv, ChannelNorm, SeparableConv, delay, gate, interpolate
+from bwe.models.layers import CausalConv, ChannelNorm, SeparableConv, bounded_gain, delay, gate, interpolate
 from bwe.models.network import Graph, Network, Port
 from bwe.models.subbands import BANDS, FRAME_STEPS, LOOK_AHEAD_STEPS, SubbandLevels
 from bwe.models.ubgan_heads import NoiseHead, WaveformHead
@@ -162,7 +162,7 @@ class Ubgan(Network):
             gain = self.gain(hidden).float()
             if config.context_channels:
                 gain = gain + self.fade(interpolate(self.frame_gain(condition), FRAME_STEPS))
-            added = envelope * self.head(ahead / band_envelopes, hidden, torch.exp(8 * torch.tanh(gain / 8) - 2))
+            added = envelope * self.head(ahead / band_envelopes, hidden, bounded_gain(gain))
         else:
             added = self.head(ahead, self._unet(given, condition), 1)
         return torch.cat([given[:, :-1], given[:, -1:] + added[:, :1], added[:, 1:]], dim=1)

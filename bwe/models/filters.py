@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from bwe.models.layers import FixedConv, FixedUpsampler
 
 SILENCE = 1e-15  # Added to a power before dividing by it; far below one bit of 24-bit audio.
+HTK_KNEE_HZ = 700
 PQMF_DELAY_STEPS = 15.5  # Analysis plus synthesis, in subband steps.
 
 
@@ -36,9 +37,9 @@ def pqmf_synthesis(bands: int) -> FixedUpsampler:
     return FixedUpsampler(_pqmf(bands) * bands, stride=bands)
 
 
-def mel_filters(frequencies_hz: np.ndarray, bands: int, top_hz: float) -> np.ndarray:
-    """Triangular filters `[bands, len(frequencies_hz)]` of unit sum, evenly spaced on the HTK mel scale."""
-    position = np.log1p(frequencies_hz / 700) / np.log1p(top_hz / 700) * (bands + 1)
+def mel_filters(frequencies_hz: np.ndarray, bands: int, top_hz: float, knee_hz: float = HTK_KNEE_HZ) -> np.ndarray:
+    """Triangular filters `[bands, len(frequencies_hz)]` of unit sum, on a scale that is linear below `knee_hz`."""
+    position = np.log1p(frequencies_hz / knee_hz) / np.log1p(top_hz / knee_hz) * (bands + 1)
     filters = np.maximum(0, 1 - np.abs(position - np.arange(1, bands + 1)[:, None]))
     return filters / filters.sum(axis=1, keepdims=True)
 
@@ -59,7 +60,9 @@ class MelPower(nn.Module):
     PHASES = 16
     order: Tensor
 
-    def __init__(self, rate: int, window: int, hop: int, bands: int, pre_emphasis: bool) -> None:
+    def __init__(
+        self, rate: int, window: int, hop: int, bands: int, pre_emphasis: bool, knee_hz: float = HTK_KNEE_HZ
+    ) -> None:
         super().__init__()
         phases, span = self.PHASES, window // self.PHASES
         groups = span // 2
@@ -70,7 +73,7 @@ class MelPower(nn.Module):
         inner = np.exp(-2j * np.pi * coarse[:, None] * np.arange(span) / span) * hann[:, None]
         outer = np.exp(-2j * np.pi * bins[..., None] * np.arange(phases) / window)
         frequencies = np.tile(np.abs(bins), 2).ravel() * rate / window
-        mel = mel_filters(frequencies, bands, rate / 2)
+        mel = mel_filters(frequencies, bands, rate / 2, knee_hz)
         if pre_emphasis:
             mel = mel * ((frequencies + 200) / 2000) ** 2
 

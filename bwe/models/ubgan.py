@@ -12,6 +12,7 @@ from bwe.models import filters
 from bwe.models.layers import CausalConv, ChannelNorm, SeparableConv, bounded_gain, delay, gate, interpolate
 from bwe.models.network import Graph, Network, Port
 from bwe.models.subbands import BANDS, FRAME_STEPS, LOOK_AHEAD_STEPS, SubbandLevels
+from bwe.models.ubgan_detail import SPECTRA, Detail
 from bwe.models.ubgan_heads import NoiseHead, WaveformHead
 from bwe.models.ubgan_side import SideEmbedding, SideEncoder
 from bwe.settings import Settings
@@ -31,10 +32,13 @@ class UbganConfig(Settings, frozen=True):
     level_normalisation: bool = False
     carrier: bool = False
     context_channels: int = 0
+    detail: bool = False
 
     def __post_init__(self) -> None:
         if self.carrier and not self.level_normalisation:
             raise ValueError("carrier needs level_normalisation, whose gains shape it")
+        if self.detail and not (self.level_normalisation and self.context_channels):
+            raise ValueError("detail needs level_normalisation and context_channels, whose gains it adds to")
 
 
 class Context(nn.Module):
@@ -122,6 +126,8 @@ class Ubgan(Network):
         if normalised and config.context_channels:
             self.frame_gain = CausalConv(config.context_channels, self.head.channels)
             self.fade = filters.smoother(self.head.channels, 0, 23)
+        if config.detail:
+            self.detail = Detail(MEL_BANDS, self.head.channels)
         if config.guided:
             self.encoder = SideEncoder(config.encoder_channels, normalised)
             self.embedding = SideEmbedding(MEL_BANDS)
@@ -147,25 +153,36 @@ class Ubgan(Network):
         condition = self.log_mel(self.mel(audio))
         if codes is not None:
             condition = condition + self.embedding(F.pad(codes.float(), (0, 1)))
-        wide = self.synthesis(self._widen(self.analysis(audio), self.context(condition)))
+        wide = self.synthesis(self._widen(audio, condition))
         return wide.squeeze(2)[..., DELAY_SAMPLES : DELAY_SAMPLES - 2 * HOP]
 
-    def _widen(self, ahead: Tensor, condition: Tensor) -> Tensor:
-        """Four subbands to eight, late by the look-ahead."""
-        config = self.config
+    def _widen(self, audio: Tensor, condition: Tensor) -> Tensor:
+        """Eight subbands, late by the look-ahead."""
+        ahead = self.analysis(audio)
         given = delay(ahead, LOOK_AHEAD_STEPS)
-        if config.level_normalisation:
-            band_envelopes, envelope = self.subband_levels(ahead)
-            scale = self.subband_levels.emphasis / envelope
-            x = torch.cat([2 * torch.tanh(0.3 * ahead * scale), torch.log(band_envelopes * scale)], dim=1)
-            hidden = self._unet(x, condition)
-            gain = self.gain(hidden).float()
-            if config.context_channels:
-                gain = gain + self.fade(interpolate(self.frame_gain(condition), FRAME_STEPS))
-            added = envelope * self.head(ahead / band_envelopes, hidden, bounded_gain(gain))
+        if self.config.level_normalisation:
+            added = self._add_by_level(audio, ahead, condition)
         else:
-            added = self.head(ahead, self._unet(given, condition), 1)
+            added = self.head(ahead, self._unet(given, self.context(condition)), 1)
         return torch.cat([given[:, :-1], given[:, -1:] + added[:, :1], added[:, 1:]], dim=1)
+
+    def _add_by_level(self, audio: Tensor, ahead: Tensor, condition: Tensor) -> Tensor:
+        """The network sees nothing of the input's level, and its output is a gain on the input's envelope."""
+        band_envelopes, envelope = self.subband_levels(ahead)
+        if self.config.detail:
+            detail, brief_gain = self.detail(audio, envelope)
+            condition = condition + detail
+        condition = self.context(condition)
+        scale = self.subband_levels.emphasis / envelope
+        x = torch.cat([2 * torch.tanh(0.3 * ahead * scale), torch.log(band_envelopes * scale)], dim=1)
+        hidden = self._unet(x, condition)
+        gain = self.gain(hidden).float()
+        if self.config.context_channels:
+            slow, steps = self.frame_gain(condition), FRAME_STEPS
+            if self.config.detail:
+                slow, steps = interpolate(slow, SPECTRA) + brief_gain, FRAME_STEPS // SPECTRA
+            gain = gain + self.fade(interpolate(slow, steps))
+        return envelope * self.head(ahead / band_envelopes, hidden, bounded_gain(gain))
 
     def _unet(self, x: Tensor, condition: Tensor) -> Tensor:
         x = self.pre(x)

@@ -11,6 +11,7 @@ import soundfile
 import soxr
 import torch
 from numpy.random import Generator
+from scipy import fft, signal
 from torch import Tensor
 
 from bwe.narrowing import check_line, through_line
@@ -22,7 +23,7 @@ log = logging.getLogger(__name__)
 ROUND_STEPS = 48
 SEGMENT_CROPS = 2  # A segment's length, in crops.
 NOT_SPEECH_SHARE = 0.03
-RESAMPLER_PASSBAND = 0.93
+MARGIN = 512  # Zeros between a segment's two ends, which Fourier resampling joins.
 
 
 class Batch(NamedTuple):
@@ -81,10 +82,11 @@ class Rounds(torch.utils.data.Dataset[list[Batch]]):
         clip = self.clips[rng.choice(len(self.clips), p=self.chances)]
         # Playing faster or slower makes new voices out of few.
         speed = np.exp(rng.uniform(-0.18, 0.18)) if varied and rng.random() < 0.8 else 1.0
-        wide, bandwidth_hz, lossy = _read(clip, samples, rate / speed, rng), clip.bandwidth_hz * speed, clip.lossy
-        if self.has_native_rate and clip.rate * speed != rate:
-            # Files that need no resampling teach the very top, and the resampler's roll-off must not unteach it.
-            bandwidth_hz = min(bandwidth_hz, RESAMPLER_PASSBAND * min(clip.rate * speed, rate) / 2)
+        # Files that need no resampling teach the very top, and a resampler's roll-off must not unteach it.
+        wide = _read(clip, samples, rate / speed, rng, flat=self.has_native_rate)
+        bandwidth_hz, lossy = clip.bandwidth_hz * speed, clip.lossy
+        if self.has_native_rate:
+            bandwidth_hz = min(bandwidth_hz, 0.98 * rate / 2)
         if not varied:
             narrow = soxr.resample(wide, rate, input_rate)
         else:
@@ -123,8 +125,11 @@ def _chances(clips: list[Clip], lossless_share: float) -> np.ndarray:
     return chances
 
 
-def _read(clip: Clip, samples: int, rate: float, rng: Generator) -> np.ndarray:
-    """A random stretch of the first channel, `samples` long at `rate`; a short file is padded with silence."""
+def _read(clip: Clip, samples: int, rate: float, rng: Generator, flat: bool) -> np.ndarray:
+    """A random stretch of the first channel, `samples` long at `rate`; a short file is padded with silence.
+
+    With `flat` it has no roll-off below the Nyquist frequency.
+    """
     frames = int(samples * clip.rate / rate) + 1
     start = rng.integers(max(1, clip.frames - frames))
     try:
@@ -132,5 +137,10 @@ def _read(clip: Clip, samples: int, rate: float, rng: Generator) -> np.ndarray:
     except soundfile.LibsndfileError as error:
         log.warning("skipped a damaged part of %s: %s", clip.path, error.error_string)
         return np.zeros(samples, np.float32)
-    audio = soxr.resample(np.nan_to_num(audio[:, 0], posinf=0, neginf=0), clip.rate, rate)[:samples]
+    audio = np.nan_to_num(audio[:, 0], posinf=0, neginf=0)
+    if flat and rate != clip.rate:
+        size = fft.next_fast_len(len(audio) + MARGIN, real=True)
+        audio = signal.resample(np.pad(audio, (0, size - len(audio))), round(size * rate / clip.rate))[:samples]
+    else:
+        audio = soxr.resample(audio, clip.rate, rate)[:samples]
     return np.pad(audio, (0, samples - len(audio)))

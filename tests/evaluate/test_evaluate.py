@@ -60,7 +60,7 @@ def test_a_model_is_scored_beside_resampling_with_its_cost(tmp_path, capsys):
         plain, widened = scores[codec, "resampling"], scores[codec, "ubgan_guided"]
         assert widened["lsd"] < plain["lsd"] - 0.3 and widened["visqol"] > plain["visqol"]
         assert widened["stoi"] == pytest.approx(plain["stoi"], abs=0.01)
-    assert (report["version"], report["parameters"] // 1000) == (1, 247)
+    assert (report["version"], report["parameters"] // 1000) == (1, 254)
     assert 0.12 < report["gmacs"] < 0.22
     printed = capsys.readouterr()
     assert "| amr-wb:6.6 | ubgan_guided |" in printed.out and "broken.wav" in printed.err

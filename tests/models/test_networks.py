@@ -98,6 +98,7 @@ def test_training_loses_some_codes_and_evaluation_none():
     [
         ({"family": "wavenet"}, "wavenet"),
         ({"family": "ubgan", "carier": True}, "carier"),
+        ({"family": "ubgan", "detail": True}, "detail needs"),
         ({**SMALL_WSR, "heads": 3}, "heads"),
     ],
 )

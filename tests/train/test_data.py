@@ -42,6 +42,19 @@ def test_a_round_is_repeatable_varied_and_aligned(tmp_path):
     assert np.mean(np.abs(lags) <= 1) > 0.9
 
 
+def test_resampled_files_reach_as_high_as_those_at_the_output_rate(tmp_path):
+    rng = np.random.default_rng(0)
+    for rate in (32000, 48000):
+        soundfile.write(tmp_path / f"{rate}.wav", rng.normal(0, 0.1, 3 * rate), rate)
+    rounds = Rounds(clips_of(tmp_path), Data(batch_size=2, crop_seconds=1, augment=False), (16000,), 32000, ())
+    segments = [rounds.segment(16000, rng) for _ in range(8)]
+    assert np.ptp([segment.wide.std() for segment in segments]) > 0.01  # Both files were drawn.
+    for segment in segments:
+        _, power = signal.welch(segment.wide, 32000, nperseg=320)
+        assert segment.bandwidth_hz > 15600
+        assert power[150:157].mean() == pytest.approx(power[80:140].mean(), rel=0.1)
+
+
 @pytest.mark.parametrize("name", [name for name in LOSSES if name != "edge_level"])
 def test_a_loss_sees_errors_only_where_the_target_has_content(name):
     wide = torch.from_numpy(speech(32000, 1))[None, None]

@@ -36,4 +36,5 @@ class Detail(nn.Module):
         """
         power = self.power(audio)
         shape = power / interpolate(envelope * envelope, Fraction(1, STEPS))
+        # The factor 256 brings a usual `shape` to about 1.
         return self.to_condition(self.log_power(power)), self.to_gain(0.25 * torch.log(256 * shape + 1e-4))

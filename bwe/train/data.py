@@ -14,10 +14,10 @@ from numpy.random import Generator
 from scipy import fft, signal
 from torch import Tensor
 
-from bwe.narrowing import check_line, through_line
+from bwe.narrowing import TELEPHONE_HZ, check_line, through_line
 from bwe.train import augment
 from bwe.train.recipe import Data
-from bwe.train.survey import Clip
+from bwe.train.survey import FULL_BANDWIDTH, Clip
 
 log = logging.getLogger(__name__)
 ROUND_STEPS = 48
@@ -86,7 +86,7 @@ class Rounds(torch.utils.data.Dataset[list[Batch]]):
         wide = _read(clip, samples, rate / speed, rng, flat=self.has_native_rate)
         bandwidth_hz, lossy = clip.bandwidth_hz * speed, clip.lossy
         if self.has_native_rate:
-            bandwidth_hz = min(bandwidth_hz, 0.98 * rate / 2)
+            bandwidth_hz = min(bandwidth_hz, FULL_BANDWIDTH * rate / 2)
         if not varied:
             narrow = soxr.resample(wide, rate, input_rate)
         else:
@@ -98,7 +98,10 @@ class Rounds(torch.utils.data.Dataset[list[Batch]]):
         # No codec runs below 8 kHz.
         weights = np.array(list(self.codecs.values()))
         spec = str(rng.choice(list(self.codecs), p=weights / weights.sum())) if input_rate >= 8000 else "clean"
-        return Segment(through_line(narrow, input_rate, spec), wide, bandwidth_hz, lossy)
+        coded = through_line(narrow, input_rate, spec)
+        # Codecs at low rates lose about 1 dB, and an added band at the original's level would be that much too loud.
+        gain = 1.0 if spec == "clean" else _speech_level(coded, input_rate) / _speech_level(narrow, input_rate)
+        return Segment(coded, wide * gain, bandwidth_hz, lossy)
 
     def _crop(self, segment: Segment, rng: Generator) -> Segment:
         factor, length = len(segment.wide) // len(segment.narrow), len(segment.narrow) // SEGMENT_CROPS
@@ -123,6 +126,12 @@ def _chances(clips: list[Clip], lossless_share: float) -> np.ndarray:
     if 0 < (share := chances[~lossy].sum()) < lossless_share and lossy.any():
         chances *= np.where(lossy, (1 - lossless_share) / (1 - share), lossless_share / share)
     return chances
+
+
+def _speech_level(audio: np.ndarray, rate: int) -> float:
+    """The amplitude in the telephone band, which every line passes, plus a little that keeps silence's ratio at 1."""
+    low, high = (hz * len(audio) // rate for hz in TELEPHONE_HZ)
+    return float(np.linalg.norm(fft.rfft(audio)[low:high])) + 1e-2
 
 
 def _read(clip: Clip, samples: int, rate: float, rng: Generator, flat: bool) -> np.ndarray:

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 LOSSY = ("MPEG", "VORBIS", "OPUS", "ADPCM", "GSM")
 LOOK_SECONDS = 10
 LEAST_BANDWIDTH = 0.7  # Of the output's Nyquist frequency.
+FULL_BANDWIDTH = 0.98  # Of a Nyquist frequency: above it, a recording holds only a filter's roll-off.
 LEAST_SECONDS = 0.2
 
 
@@ -74,5 +75,5 @@ def _bandwidth_hz(audio: np.ndarray, rate: int) -> float:
     reach = 8  # 800 Hz
     cliffs = np.flatnonzero((level[:-reach] - highest_beyond[reach:] > 18) & (frequencies[:-reach] > 2500))
     if not len(cliffs):
-        return 0.98 * rate / 2
+        return FULL_BANDWIDTH * rate / 2
     return float(frequencies[np.flatnonzero(highest_beyond > level[cliffs[0]] - 6)[-1]])

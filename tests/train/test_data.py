@@ -42,6 +42,22 @@ def test_a_round_is_repeatable_varied_and_aligned(tmp_path):
     assert np.mean(np.abs(lags) <= 1) > 0.9
 
 
+@pytest.mark.parametrize(("codec", "quieter"), [("opus:6", True), ("telephone+g722", False)])
+def test_a_target_takes_the_level_that_its_line_leaves(tmp_path, codec, quieter):
+    clips = clips_of(write_corpus(tmp_path, 1))
+
+    def segment(codec):
+        data = Data(batch_size=1, crop_seconds=1, codecs={codec: 1}, augment=False)
+        return Rounds(clips, data, (16000,), 32000, ()).segment(16000, np.random.default_rng(0))
+
+    def level_db(audio, rate):
+        return 10 * np.log10(signal.welch(audio, rate, nperseg=rate // 50)[1][7:68].sum())
+
+    clean, coded = segment("clean"), segment(codec)
+    assert level_db(coded.wide, 32000) == pytest.approx(level_db(coded.narrow, 16000), abs=0.3)
+    assert (level_db(clean.wide, 32000) - level_db(coded.wide, 32000) > 0.5) == quieter
+
+
 def test_resampled_files_reach_as_high_as_those_at_the_output_rate(tmp_path):
     rng = np.random.default_rng(0)
     for rate in (32000, 48000):

@@ -32,3 +32,9 @@ def write_corpus(folder, files=2, seconds=2):
 def snr_db(reference, other):
     assert reference.shape == other.shape
     return 10 * np.log10(np.sum(np.square(reference, dtype=float)) / (np.sum(np.square(reference - other)) + 1e-30))
+
+
+def kept_db(given, output):
+    """The SNR of a model's output against its input, below 85% of the input's Nyquist frequency."""
+    given, made = (np.fft.rfft(x)[: int(0.425 * len(given))] / len(x) for x in (given, output))
+    return 20 * np.log10(np.linalg.norm(given) / np.linalg.norm(given - made))

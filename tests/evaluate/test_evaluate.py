@@ -13,7 +13,7 @@ from bwe.evaluate import metrics
 from bwe.evaluate.artefacts import Artefacts
 from bwe.evaluate.protocol import Protocol
 from bwe.evaluate.recognition import error_rates
-from tests.speech import SHARED, needs_shared, speech, write_corpus
+from tests.speech import SHARED, kept_db, needs_shared, speech, write_corpus
 
 
 def report_of(tmp_path, *arguments):
@@ -135,10 +135,7 @@ def test_the_given_band_of_every_file_is_kept(name, codec):
     protocol = Protocol(recordings, model.input_rate, model.output_rate, [codec], 10)
     for file, original, _ in protocol.originals():
         ((_, trial),) = protocol.trials(file, original)
-        given, made = (
-            np.fft.rfft(x)[: int(0.425 * len(trial.narrow))] for x in (trial.resampled(), model.extend(trial.narrow))
-        )
-        assert 20 * np.log10(np.linalg.norm(given) / np.linalg.norm(given - made)) > 35
+        assert kept_db(trial.narrow, model.extend(trial.narrow)) > 35
 
 
 @pytest.mark.full

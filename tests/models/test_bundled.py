@@ -13,7 +13,7 @@ from bwe.models import load_network
 from bwe.models.trace import weightless_graph
 from bwe.runtime.onnx import inference_session
 from bwe.train.recipe import load_recipe
-from tests.speech import snr_db, speech
+from tests.speech import kept_db, snr_db, speech
 
 full = pytest.mark.full
 SLOW = ("streamwsr_4k", "streamwsr_2k")
@@ -71,23 +71,19 @@ def test_weights_are_small_trained_and_of_their_recipes():
 
 
 def band_powers(model, audio):
-    """Of the input, of the output's added band, and the output's SNR below 85% of the old band edge."""
-    output = model.extend(audio.astype(np.float32))
-    edge = len(audio) // 2
-    given, made = (np.fft.rfft(x) / len(x) for x in (audio, output))
-    kept = int(0.85 * edge)
-    kept_db = 10 * np.log10(np.sum(np.abs(given[:kept]) ** 2) / np.sum(np.abs(given[:kept] - made[:kept]) ** 2))
-    return np.sum(np.abs(given) ** 2), np.sum(np.abs(made[int(1.1 * edge) :]) ** 2), kept_db
+    """Of the input and of the output's added band."""
+    given, made = (np.abs(np.fft.rfft(x) / len(x)) ** 2 for x in (audio, model.extend(audio.astype(np.float32))))
+    return given.sum(), made[int(0.55 * len(audio)) :].sum()
 
 
 @pytest.mark.parametrize("name", BLIND)
 def test_a_band_is_added_and_the_given_one_is_kept_at_any_level(name):
     model = loaded(name, "native")
     audio = resample(speech(32000), 32000, model.input_rate)
-    given, added, kept_db = band_powers(model, audio)
-    _, quiet, _ = band_powers(model, audio * 10 ** (-30 / 20))
+    given, added = band_powers(model, audio)
+    _, quiet = band_powers(model, audio * 10 ** (-30 / 20))
     assert 1e-5 < added / given < 1
-    assert kept_db > 35
+    assert kept_db(audio, model.extend(audio)) > 35
     assert 10 * np.log10(added / quiet) == pytest.approx(30, abs=1.5)
     assert not model.extend(np.zeros(model.input_rate, np.float32)).any()
 
@@ -110,5 +106,5 @@ def test_other_sounds_give_no_burst(name, sound):
         "chord": tones(262, 330, 392, 784, 1568) * np.exp(-4 * (time % 0.5)),
         "dtmf": tones(770, 1336) * (time % 0.2 < 0.1),
     }[sound]
-    given, added, _ = band_powers(model, audio)
+    given, added = band_powers(model, audio)
     assert added < given

@@ -10,6 +10,7 @@ from pathlib import Path
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from bwe import sources
+from bwe.checkpoint import Checkpoint
 from bwe.cli.common import make_parser, run_command
 from bwe.errors import BweError, needing_extra
 
@@ -24,6 +25,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--recipe", help="a shipped recipe or a TOML file (default: --init's, else ubgan_blind)")
     parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="the run's folder (default: runs/RECIPE)")
     parser.add_argument("--init", metavar="MODEL", help="start from a bundled model or a checkpoint")
+    parser.add_argument(
+        "--teacher",
+        action="append",
+        default=[],
+        metavar="MODEL",
+        help="learn the mean output of these UBGAN models in place of the recordings; give it once for each",
+    )
     parser.add_argument("--validation", type=Path, metavar="DATA", help="default: one training file in fifty")
     parser.add_argument(
         "--set", action="append", default=[], metavar="KEY=VALUE", help="change a setting of the recipe"
@@ -39,15 +47,21 @@ def _train(args: argparse.Namespace) -> None:
     with needing_extra("train"):
         from bwe.train.recipe import load_recipe, recipe_of
         from bwe.train.trainer import Run, train
-    source = sources.find(args.init) if args.init else None
-    if args.init and source is None:
-        raise BweError(f"--init takes a .safetensors checkpoint or one of {', '.join(sources.BUNDLED)}")
-    name = args.recipe or (recipe_of(source.checkpoint.model) if source else sources.BLIND[16000])
+    init = _checkpoint(args.init, "--init") if args.init else None
+    teachers = [_checkpoint(model, "--teacher") for model in args.teacher]
+    name = args.recipe or (recipe_of(init.model) if init else sources.BLIND[16000])
     directory = args.output or Path("runs") / Path(name).stem
-    init = source.checkpoint if source else None
-    run = Run(load_recipe(name, args.set), args.data, directory, args.validation, init, args.device, args.workers)
+    recipe = load_recipe(name, args.set)
+    run = Run(recipe, args.data, directory, args.validation, init, args.device, args.workers, teachers)
     with logging_redirect_tqdm([logging.getLogger("bwe")]):
         print(f"The weights are in {train(run)}; pass that to --model.")
+
+
+def _checkpoint(model: str, option: str) -> Checkpoint:
+    source = sources.find(model)
+    if source is None:
+        raise BweError(f"{option} takes a .safetensors checkpoint or one of {', '.join(sources.BUNDLED)}")
+    return source.checkpoint
 
 
 if __name__ == "__main__":

@@ -16,11 +16,12 @@ from bwe.train.data import Batch
 from bwe.train.losses import LOSSES, Comparison
 from bwe.train.optimiser import ScheduledOptimiser
 from bwe.train.recipe import Adversary, Recipe, Stage
+from bwe.train.teachers import Teachers
 
 
 class Learner:
-    def __init__(self, network: Network, recipe: Recipe, device: torch.device) -> None:
-        self.recipe, self.device = recipe, device
+    def __init__(self, network: Network, recipe: Recipe, teachers: Teachers, device: torch.device) -> None:
+        self.recipe, self.teachers, self.device = recipe, teachers, device
         self.network = network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.average = copy.deepcopy(network).eval().requires_grad_(False)
         self.parts: dict[str, Any] = {}
@@ -45,7 +46,7 @@ class Learner:
         batch = Batch(*(field.to(self.device) for field in batch))
         with self._autocast():
             output = self.network(batch.narrow, batch.wide)
-        losses = self.compare(output, batch)
+        losses = self.compare(output, self.teachers.retarget(batch))
         total = sum(self.stage.losses[name] * loss for name, loss in losses.items())
         if adversary := self.stage.adversary:
             losses |= self._contest(output, batch, adversary)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -27,6 +27,7 @@ from bwe.train.losses import LOSSES
 from bwe.train.monitor import Monitor
 from bwe.train.recipe import Recipe
 from bwe.train.survey import Clip, survey
+from bwe.train.teachers import Teachers
 
 log = logging.getLogger(__name__)
 LAST = "last.safetensors"
@@ -44,6 +45,7 @@ class Run:
     init: Checkpoint | None = None
     device: str = "auto"
     workers: int = 0
+    teachers: Sequence[Checkpoint] = ()
 
 
 def train(run: Run) -> Path:
@@ -75,7 +77,7 @@ class Trainer:
             raise BweError(f"{run.directory} holds a run of another model; choose another folder with -o")
         if start := self.last or run.init:
             load_weights(network, start, partly=start is run.init)
-        self.learner = Learner(network, recipe, device)
+        self.learner = Learner(network, recipe, Teachers(run.teachers, network, device), device)
         self.progress: dict[str, int] = dict.fromkeys(STAGES, 0) | (self.last.run["steps"] if self.last else {})
 
         clips, held_out = _split(run, network.output_rate)

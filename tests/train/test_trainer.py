@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import bwe
 from bwe import sources
-from bwe.checkpoint import open_checkpoint
+from bwe.checkpoint import open_checkpoint, save_checkpoint
 from bwe.cli.train import main
 from bwe.export.pipeline import step_graph
 from bwe.export.tensorrt import build_engine
@@ -144,6 +144,37 @@ def test_init_fine_tunes_a_bundled_model_and_the_checkpoint_runs(corpus, tmp_pat
     assert 0 < max(np.abs(tuned[name] - bundled[name]).max() for name in bundled) < 0.01
     codes = bwe.load(f"{tmp_path / 'last.safetensors'}:encoder", "onnx").extend(speech(32000, 1))
     assert codes.shape == (50,)
+
+
+def test_a_student_learns_the_mean_of_its_teachers(corpus, tmp_path):
+    def added_db(name):
+        network = load_network(sources.find(name).checkpoint)
+        wide = network.extend(torch.from_numpy(speech(16000, 2))[None, None]).detach().numpy().ravel()
+        return 20 * np.log10(np.linalg.norm(np.fft.rfft(wide)[len(wide) * 9 // 32 :]))
+
+    bundled = sources.find("ubgan_blind").checkpoint
+    tensors, louder = bundled.tensors(), tmp_path / "louder.safetensors"
+    save_checkpoint(louder, bundled.model, tensors | {"gain.bias": tensors["gain.bias"] + 1.5}, bundled.run)
+    changes = ["pretrain.steps=40", "adversarial.steps=0", "pretrain.optimiser.warmup_steps=0", "ema_decay=0"]
+    models = ["--init", "ubgan_blind", "--teacher", "ubgan_blind", "--teacher", str(louder)]
+    assert main([*arguments(corpus, tmp_path, "ubgan_blind", *changes), *models]) == 0
+    low, high, student = map(added_db, ("ubgan_blind", louder, tmp_path / "weights.safetensors"))
+    assert high > low + 9
+    assert student == pytest.approx(20 * np.log10((10 ** (low / 20) + 10 ** (high / 20)) / 2), abs=1.5)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "teacher", "cause"),
+    [
+        ("ubgan_blind", "streamwsr_8k", "a teacher must be a UBGAN"),
+        ("streamwsr", "ubgan_blind", "must be a UBGAN too"),
+        ("ubgan_blind", "nobody", "--teacher takes a .safetensors checkpoint"),
+    ],
+)
+def test_an_unfit_teacher_is_refused(recipe, teacher, cause, corpus, tmp_path, capsys):
+    assert main([*arguments(corpus, tmp_path, recipe), "--teacher", teacher]) == 1
+    assert cause in capsys.readouterr().err
+    assert not any(tmp_path.iterdir())
 
 
 def test_another_model_is_refused_and_the_run_is_left_alone(corpus, tmp_path, capsys):

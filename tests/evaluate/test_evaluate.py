@@ -143,18 +143,18 @@ def test_the_given_band_of_every_file_is_kept(name, codec):
 @pytest.mark.parametrize(
     ("model", "codec", "lsd", "visqol", "visqol_to_reach"),
     [
-        ("ubgan_blind", "clean", 2.61, 2.39, 3.42),
-        ("ubgan_blind", "opus:9", 2.63, 2.27, 3.29),
-        ("ubgan_blind", "amr-wb:6.6", 2.72, 2.19, 2.57),
+        ("ubgan_blind", "clean", 2.61, 2.39, 3.75),
+        ("ubgan_blind", "opus:9", 2.63, 2.27, 3.54),
+        ("ubgan_blind", "amr-wb:6.6", 2.72, 2.19, 3.40),
         ("streamwsr_8k", "clean", 2.70, 4.14, 4.60),
         ("streamwsr_4k", "clean", 3.58, 3.22, 4.12),
         ("streamwsr_2k", "clean", 4.02, 2.35, 3.60),
     ],
 )
-def test_resampling_scores_as_measured_elsewhere_and_the_model_beats_its_peer(
+def test_resampling_scores_as_measured_elsewhere_and_the_model_keeps_its_score(
     tmp_path, model, codec, lsd, visqol, visqol_to_reach
 ):
-    """The peer is Opus 1.6 BBWE for UBGAN, and StreamWSR, which has no streaming one, is held to its targets."""
+    """These are the project's targets, but for UBGAN after Opus, which the model card gives as short of its 3.55."""
     _, scores = report_of(
         tmp_path, SHARED / "speech/dev", "--model", model, "--codecs", codec, "--metrics", "lsd", "visqol"
     )

@@ -22,6 +22,7 @@ def inference_session(graph: bytes | str | Path, skip: Sequence[str] = (), **set
     options = ort.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.log_severity_level = 4
+    options.add_session_config_entry("session.x64quantprecision", "1")  # Or INT8 sums saturate on x86 without VNNI.
     for setting, value in settings.items():
         setattr(options, setting, value)
     try:

@@ -17,8 +17,8 @@ import soundfile
 
 import bwe
 from benchmarks.timing import print_machine, print_table, speech, timed
-from bwe import bench
 from bwe.cli.common import write_json
+from bwe.evaluate import bench
 from bwe.runtime.native import NativeBackend, NativeSession
 
 COMMANDS = {

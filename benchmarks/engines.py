@@ -12,14 +12,13 @@ from pathlib import Path
 import onnx
 
 from benchmarks.timing import print_machine, print_table
-from bwe import sources
+from bwe.calibration.conversion import PRECISIONS, REPORT_KEY, convert
 from bwe.calibration.graphs import as_float32
 from bwe.cli import evaluate
 from bwe.export.pipeline import source_graph
-from bwe.export.precision import PRECISIONS, convert
-from bwe.export.precision.conversion import REPORT_KEY
-from bwe.export.report import metadata
-from bwe.export.tensorrt import build_engine
+from bwe.graph.report import metadata
+from bwe.store import sources
+from bwe.targets.tensorrt import build_engine
 
 METRICS = ("lsd", "visqol")
 

@@ -15,10 +15,10 @@ import numpy as np
 import onnx
 
 from benchmarks.timing import print_table
-from bwe import sources
 from bwe.contract import Contract
-from bwe.export.c import write_project
 from bwe.export.pipeline import step_graph
+from bwe.store import sources
+from bwe.targets.c import write_project
 
 _HOPS = 4
 

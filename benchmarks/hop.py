@@ -17,10 +17,10 @@ import numpy as np
 import bwe
 from benchmarks import peers
 from benchmarks.timing import print_machine, print_table, side_by_side, speech
-from bwe import sources
 from bwe.contract import ADDED_DB
 from bwe.export.check import snr_db
 from bwe.export.pipeline import step_graph
+from bwe.store import sources
 
 HOPS = 100  # compared with ONNX Runtime's output before any timing
 

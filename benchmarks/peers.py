@@ -15,11 +15,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from bwe import sources
 from bwe.contract import STATE_IN, STATE_OUT, Contract
-from bwe.export.graph import declared
+from bwe.graph.editable import declared
 from bwe.runtime.native import compiler_command
 from bwe.runtime.onnx import inference_session
+from bwe.store import sources
 
 Signals = dict[str, np.ndarray]
 Step = Callable[[Signals], list[np.ndarray]]
@@ -138,7 +138,7 @@ def emx_onnx_cgen(path: Path) -> Step:
     return step
 
 
-def eager_pytorch(source: sources.Source) -> Step:
+def eager_pytorch(source: sources.ModelSource) -> Step:
     """The offline module on a single hop. It has no state, so this is its cost only: the output lacks all history."""
     import torch
 

@@ -14,7 +14,7 @@ from typing import TypeVar
 import numpy as np
 
 from bwe import audio
-from bwe.bench import processor
+from bwe.evaluate.bench import processor
 
 Key = TypeVar("Key")
 

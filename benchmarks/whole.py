@@ -15,11 +15,11 @@ import numpy as np
 
 import bwe
 from benchmarks.timing import BUSY, cpu_seconds, print_machine, print_table, side_by_side, speech, timed
-from bwe import sources
-from bwe.codecs.base import to_pcm16
 from bwe.contract import ADDED_DB
+from bwe.data.codecs.base import to_pcm16
 from bwe.export.pipeline import read_model
 from bwe.runtime.onnx import inference_session
+from bwe.store import sources
 
 PIECES_SECONDS = (1, 4, 10)
 

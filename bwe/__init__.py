@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 from bwe.errors import BweError
 
 if TYPE_CHECKING:
-    from bwe.chain import Chain, widen
     from bwe.export.pipeline import export_stream
     from bwe.loading import load
     from bwe.runtime.batch import Batch
     from bwe.runtime.model import Model
     from bwe.runtime.side_info import SideInfo
     from bwe.runtime.stream import Stream
+    from bwe.widening.chain import Chain, widen
 
 # ONNX Runtime reports its use to Microsoft unless this is set before it starts.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -23,13 +23,13 @@ __all__ = ["Batch", "BweError", "Chain", "Model", "SideInfo", "Stream", "export_
 # Imported on first use, so that running a model does not pay for the exporter or for audio libraries.
 _HOMES = {
     "Batch": "runtime.batch",
-    "Chain": "chain",
+    "Chain": "widening.chain",
     "Model": "runtime.model",
     "SideInfo": "runtime.side_info",
     "Stream": "runtime.stream",
     "export_stream": "export.pipeline",
     "load": "loading",
-    "widen": "chain",
+    "widen": "widening.chain",
 }
 
 

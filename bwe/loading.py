@@ -11,12 +11,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from bwe import cache, sources
 from bwe.contract import PRECISIONS, Contract
 from bwe.errors import BweError
 from bwe.runtime import native
 from bwe.runtime.backend import Backend
 from bwe.runtime.model import Model
+from bwe.store import cache, sources
 
 if TYPE_CHECKING:
     import onnx
@@ -77,7 +77,7 @@ class _Recipe:
     model: str
     identity: str
     precision: str | None
-    source: sources.Source | None = None  # None for a file that is a step graph already
+    source: sources.ModelSource | None = None  # None for a file that is a step graph already
     hop: int | None = None
     streams: int = 1
 
@@ -137,8 +137,8 @@ def _onnx(recipe: _Recipe) -> Backend:
     from bwe.runtime.onnx import OnnxBackend
 
     def build(directory: Path) -> None:
-        from bwe.export.passes.ort import tune
-        from bwe.export.report import REPORT_KEY, metadata
+        from bwe.graph.report import REPORT_KEY, metadata
+        from bwe.targets.ort import tune
 
         graph = recipe.graph()
         # The passes read the exporter's dialect, which a step graph written by hand need not keep to.
@@ -149,7 +149,7 @@ def _onnx(recipe: _Recipe) -> Backend:
 
 def _native(recipe: _Recipe) -> Backend:
     def build(directory: Path) -> None:
-        from bwe.export.c import build_library
+        from bwe.targets.c import build_library
 
         graph = recipe.graph()
         try:
@@ -169,7 +169,7 @@ def _tensorrt(recipe: _Recipe) -> Backend:
     from bwe.runtime import cuda, tensorrt
 
     def build(directory: Path) -> None:
-        from bwe.export.tensorrt import build_engine
+        from bwe.targets.tensorrt import build_engine
 
         (directory / _PLAN).write_bytes(build_engine(recipe.graph(), None).plan)
 

@@ -18,7 +18,7 @@ import pytest
 import soundfile
 
 from bwe import audio
-from bwe.codecs import find_codec
+from bwe.data.codecs import find_codec
 from tests.speech import speech, write_corpus
 
 ROOT = Path(__file__).parents[1]

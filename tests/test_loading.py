@@ -11,7 +11,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import bwe
-from bwe import loading, sources
+from bwe import loading
+from bwe.store import sources
 from tests.runtime.graphs import noise, repeater
 
 

@@ -14,7 +14,7 @@ from av.container import InputContainer
 
 from bwe.audio import framing
 from bwe.audio.layout import CODECS, SAMPLE_BYTES, Layout
-from bwe.audio.source import Source, open_container
+from bwe.audio.source import ByteSource, open_container
 from bwe.audio.tags import Tags, read_tags
 from bwe.audio.timeline import Gap, decoded
 
@@ -40,7 +40,7 @@ class Part:
     tracks: int = 1
 
 
-def parts(source: Source, raw: Layout | None) -> Generator[Part, None, None]:
+def parts(source: ByteSource, raw: Layout | None) -> Generator[Part, None, None]:
     """The parts that hold audio. Each must be read to its end before the next is asked for."""
     if raw:
         yield Part(raw, _bare_frames(source, CODECS[raw.subtype], raw, math.inf))
@@ -57,7 +57,7 @@ def parts(source: Source, raw: Layout | None) -> Generator[Part, None, None]:
         yield from _coded(source.container())
 
 
-def _pcm_part(source: Source, header: framing.Header) -> Part | None:
+def _pcm_part(source: ByteSource, header: framing.Header) -> Part | None:
     """Take `header`, and give the samples after it, unless they are compressed."""
     with open_container(io.BytesIO(header.data), header.format) as container:
         stream = next((stream for stream in container.streams.audio if stream.codec_context), None)
@@ -73,7 +73,7 @@ def _pcm_part(source: Source, header: framing.Header) -> Part | None:
     return Part(layout, sounds, False, tags, frames / layout.rate, 0.5 / layout.rate)
 
 
-def _pcm_parts(source: Source, header: framing.Header, first: Part) -> Iterator[Part]:
+def _pcm_parts(source: ByteSource, header: framing.Header, first: Part) -> Iterator[Part]:
     if source.seekable() and (start := source.tell()) + header.size < source.size():
         # Tags may follow the samples, where only a file shows them in time.
         with source.container() as container:
@@ -93,7 +93,7 @@ def _pcm_subtype(codec: str) -> str | None:
     return _SUBTYPES.get(codec.replace("be", "le"))
 
 
-def _bare_frames(source: Source, codec: str, layout: Layout, size: float) -> Iterator[av.AudioFrame]:
+def _bare_frames(source: ByteSource, codec: str, layout: Layout, size: float) -> Iterator[av.AudioFrame]:
     """PCM as soon as it arrives, where a demuxer would wait to fill a packet."""
     decoder: av.AudioCodecContext = av.CodecContext.create(codec, "r")  # type: ignore[assignment]
     decoder.sample_rate, decoder.layout = layout.rate, f"{layout.channels} channels"

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Literal
 
-from bwe.audio.source import Source
+from bwe.audio.source import ByteSource
 
 OGG_PAGE = b"OggS\0"
 _OGG_FIRST_PAGE = OGG_PAGE + b"\2"
@@ -31,7 +31,7 @@ class Header:
     size: float
 
 
-def pcm_header(source: Source) -> Header | None:
+def pcm_header(source: ByteSource) -> Header | None:
     """The header of WAV, AIFF or AU that `source` is at, if any. Nothing is taken."""
     start = source.peek(12)
     if start[:4] in (b"RIFF", b"RF64", b"BW64") and start[8:] == b"WAVE":
@@ -43,7 +43,7 @@ def pcm_header(source: Source) -> Header | None:
     return None
 
 
-def _chunks(source: Source, order: Literal["little", "big"]) -> Iterator[tuple[bytes, int, int]]:
+def _chunks(source: ByteSource, order: Literal["little", "big"]) -> Iterator[tuple[bytes, int, int]]:
     """The name of each chunk, and where its content starts, and its size."""
     end = 12
     while end < _MOST_HEADER_BYTES and len(chunk := source.peek(8, end)) == 8:
@@ -52,7 +52,7 @@ def _chunks(source: Source, order: Literal["little", "big"]) -> Iterator[tuple[b
         end += 8 + size + size % 2
 
 
-def _wav_header(source: Source) -> Header | None:
+def _wav_header(source: ByteSource) -> Header | None:
     long_size = None
     for name, start, size in _chunks(source, "little"):
         if name == b"ds64":
@@ -62,7 +62,7 @@ def _wav_header(source: Source) -> Header | None:
     return None
 
 
-def _aiff_header(source: Source) -> Header | None:
+def _aiff_header(source: ByteSource) -> Header | None:
     described = False
     for name, start, size in _chunks(source, "big"):
         described |= name == b"COMM"
@@ -82,7 +82,7 @@ def _size(stated: int) -> float:
     return math.inf if any(limit - (1 << 16) <= stated <= limit for limit in limits) else stated
 
 
-def next_header(source: Source, last: Header) -> Header | None:
+def next_header(source: ByteSource, last: Header) -> Header | None:
     """Pass the chunks that follow the samples of `last`, up to the header of a file that was joined to it."""
     while True:
         if source.peek(1) == b"\0":  # pads a chunk of odd size
@@ -94,7 +94,7 @@ def next_header(source: Source, last: Header) -> Header | None:
         deque(source.pieces(8 + size), maxlen=0)
 
 
-def ogg_pages(source: Source) -> Iterator[bytes]:
+def ogg_pages(source: ByteSource) -> Iterator[bytes]:
     """The pages of one Ogg file, and any damage between them, up to the first page of one that was joined to it."""
     begun = False
     while head := source.peek(_OGG_HEADER_BYTES):
@@ -110,13 +110,13 @@ def ogg_pages(source: Source) -> Iterator[bytes]:
             yield source.take(size if size > 0 else 1024)
 
 
-def is_bare_aac(source: Source) -> bool:
+def is_bare_aac(source: ByteSource) -> bool:
     start = source.peek(10)
     tag_bytes = 10 + reduce(lambda size, byte: size << 7 | byte, start[6:], 0) if start.startswith(b"ID3") else 0
     return int.from_bytes(source.peek(2, tag_bytes), "big") & 0xFFF6 == 0xFFF0
 
 
-def has_index_last(source: Source) -> bool:
+def has_index_last(source: ByteSource) -> bool:
     """Whether `source` is an MP4 whose samples come before their index."""
     if source.peek(4, 4) != b"ftyp":
         return False

@@ -15,7 +15,7 @@ import soxr
 
 from bwe.audio.decoding import Part, parts
 from bwe.audio.layout import Layout
-from bwe.audio.source import PIPE, Source
+from bwe.audio.source import PIPE, ByteSource
 from bwe.audio.timeline import Gap
 from bwe.errors import BweError
 
@@ -58,7 +58,7 @@ class AudioReader:
         self.damage = Damage()
         self._frames = 0
         try:
-            self._source = Source(path)
+            self._source = ByteSource(path)
         except OSError as error:
             raise self._failure(error) from error
         with ExitStack() as stack, self._decoding():

@@ -17,7 +17,7 @@ from typing import Any
 import av
 from av.container import InputContainer
 
-from bwe.files import is_stream
+from bwe.store.files import is_stream
 
 PIPE = "-"
 PIECE_BYTES = 1 << 15  # the most that FFmpeg is handed at once
@@ -40,7 +40,7 @@ def open_container(file: Any, format: str | None = None, **options: str) -> Inpu
     )
 
 
-class Source:
+class ByteSource:
     """Read from front to back, with a look ahead. `interrupted` says that an interrupt is still to be raised."""
 
     def __init__(self, path: str | Path) -> None:

@@ -23,7 +23,7 @@ from bwe.audio.reading import AudioReader
 from bwe.audio.source import PIPE, is_pipe
 from bwe.audio.tags import Tags, copy_with_tags
 from bwe.errors import BweError
-from bwe.files import replacing
+from bwe.store.files import replacing
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from bwe.audio import TELEPHONE_HZ
 from bwe.calibration.progress import progress
 from bwe.contract import ADDED_DB, Contract, Signal
 from bwe.errors import BweError
-from bwe.export.graph import declared
+from bwe.graph.editable import declared
 from bwe.runtime.side_info import HIGHEST, LOST
 
 # One stream: for each signal, an array `[hops, *the signal's shape]`.

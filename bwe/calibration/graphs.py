@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx
 
-from bwe.export.graph import Graph, Node, ancestors
+from bwe.graph.editable import Graph, Node, ancestors
 
 # Operators that move values without changing them, so that their results need no rounding.
 MOVES = {"Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "Identity", "Pad", "Reshape", "Slice", "Split"}

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 
 from bwe.calibration.graphs import editable, finished
-from bwe.export.graph import Graph, Node
+from bwe.graph.editable import Graph, Node
 
 LEVELS = 127
 FEWEST_TERMS = 4  # INT8 instructions sum four products at once; TensorRT turns a shorter sum back into float

@@ -11,11 +11,11 @@ from pathlib import Path
 from bwe.calibration.layers import Layer
 from bwe.contract import Contract
 from bwe.errors import BweError, check_version
-from bwe.files import replacing
+from bwe.store.files import replacing
+from bwe.store.sources import BUNDLE
 
 VERSION = 1
 SUFFIX = ".calibration.json"
-BUNDLED = Path(__file__).parents[1] / "bundled"
 
 log = logging.getLogger(__name__)
 
@@ -93,5 +93,5 @@ def identity(contract: Contract) -> tuple[str | None, dict[str, int | None]]:
 
 def bundled_for(contract: Contract) -> Calibration | None:
     """The calibration that ships with exactly these weights, if there is one."""
-    calibrations = (Calibration.load(path) for path in sorted(BUNDLED.glob(f"*{SUFFIX}")))
+    calibrations = (Calibration.load(path) for path in sorted(BUNDLE.glob(f"*{SUFFIX}")))
     return next((calibration for calibration in calibrations if calibration.is_for(contract)), None)

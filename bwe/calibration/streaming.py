@@ -11,7 +11,7 @@ import onnx
 from bwe.calibration.feeds import Feed, is_audio
 from bwe.calibration.graphs import as_float32
 from bwe.contract import Contract, Signal
-from bwe.export.sessions import initial_state, literal_session, run_hops
+from bwe.graph.sessions import initial_state, literal_session, run_hops
 
 BANDS = 8
 FRAME_SECONDS = 0.016

@@ -7,11 +7,12 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from bwe import bench, sources
 from bwe.cli import common
 from bwe.cli.common import positive
 from bwe.cli.summary import describe_latency
+from bwe.evaluate import bench
 from bwe.loading import load
+from bwe.store import sources
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -58,7 +59,7 @@ def _bench(args: argparse.Namespace) -> int:
     if args.report:
         common.write_json(args.report, report)
     if args.plot:
-        from bwe.plots import plot_latency
+        from bwe.evaluate.plots import plot_latency
 
         plot_latency(args.plot, {f"{model}, {name.replace('_', ' ')}": run for name, run in stats.items()})
     for problem in measurement.problems:

@@ -7,12 +7,12 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from bwe import sources
 from bwe.calibration import ranges, sensitivity
 from bwe.calibration.record import SUFFIX
 from bwe.cli.common import check_outputs, make_parser, positive, run_command
 from bwe.contract import Contract
 from bwe.export.pipeline import source_graph
+from bwe.store import sources
 
 BULK_SECONDS = 0.1
 

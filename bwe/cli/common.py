@@ -16,7 +16,7 @@ from typing import Any, TextIO, cast
 
 from bwe.contract import PRECISIONS
 from bwe.errors import BweError
-from bwe.files import replacing
+from bwe.store.files import replacing
 
 FAILED = 1
 BUDGET_MISSED = 3

@@ -6,10 +6,10 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from bwe import sources
 from bwe.cli.common import add_backend_options, check_outputs, make_parser, run_command
 from bwe.loading import load
-from bwe.recordings import encode
+from bwe.store import sources
+from bwe.widening.recordings import encode
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from bwe import sources
 from bwe.cli import common
 from bwe.errors import BweError, needing_extra
 from bwe.loading import PLAN_SUFFIXES, load
 from bwe.runtime.model import Model
+from bwe.store import sources
 
 REPORT_VERSION = 1
 USUAL_METRICS = ("lsd", "visqol", "2f", "stoi", "wer", "artefacts")
@@ -64,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _evaluate(args: argparse.Namespace) -> None:
     with needing_extra("eval"):
-        from bwe.corpus import find_recordings
+        from bwe.data.corpus import find_recordings
         from bwe.evaluate import systems
         from bwe.evaluate.cost import cost
         from bwe.evaluate.protocol import Protocol, evaluate

@@ -12,7 +12,7 @@ from pathlib import Path
 from bwe.cli.common import make_parser, run_command
 from bwe.contract import METADATA_KEY, PRECISIONS, Contract
 from bwe.errors import BweError
-from bwe.files import replacing
+from bwe.store.files import replacing
 
 _UNSAFE = re.compile(r"[/\\\x00-\x1f]")
 
@@ -77,7 +77,10 @@ def _write(path: Path, content: bytes) -> None:
 def _export(args: argparse.Namespace) -> None:
     from onnx.helper import set_model_props
 
-    from bwe.export import origin, pipeline, precision, report
+    from bwe.calibration import conversion
+    from bwe.export import origin, pipeline
+    from bwe.export.reading import read_model
+    from bwe.graph import report
 
     if args.output.exists() and not args.output.is_dir():
         raise BweError(f"{args.output} is a file; -o takes a folder")
@@ -102,27 +105,27 @@ def _export(args: argparse.Namespace) -> None:
     path = args.output / f"{stem}.onnx"
     is_input = path.exists() and Path(args.model).exists() and path.samefile(args.model)
     if is_input and not (
-        report.is_step_graph(pipeline.read_model(path)) and (name, wanted) == (contract.name, contract.precision)
+        report.is_step_graph(read_model(path)) and (name, wanted) == (contract.name, contract.precision)
     ):
         raise BweError(f"{path} is the input, and would be overwritten; choose another folder with -o")
     source_origin = replace(origin.trace(args.model, source, args.output), name=name)
     if not is_input:
         origin.check_files(source_origin, path)
     if args.target == "c":
-        from bwe.export.c.project import check_folder
+        from bwe.targets.c.project import check_folder
 
         check_folder(args.output, source_origin)
 
-    graph = precision.convert(source, wanted, calibration=args.calibration, calibration_data=args.calibration_data)
+    graph = conversion.convert(source, wanted, calibration=args.calibration, calibration_data=args.calibration_data)
     named = replace(Contract.of(graph), name=name).to_json()
     set_model_props(graph, report.metadata(graph) | {METADATA_KEY: named, origin.KEY: source_origin.to_json()})
-    print(*report.describe(graph), *precision.describe(graph), sep="\n", flush=True)
+    print(*report.describe(graph), *conversion.describe(graph), sep="\n", flush=True)
 
     args.output.mkdir(parents=True, exist_ok=True)
     if not is_input:
         _write(path, graph.SerializeToString())
     if args.polygraphy:
-        from bwe.export import polygraphy
+        from bwe.targets.tensorrt import polygraphy
 
         vectors = polygraphy.vectors(graph, source)
         _write(inputs := path.with_suffix(".inputs.json"), vectors.inputs_json())
@@ -130,12 +133,12 @@ def _export(args: argparse.Namespace) -> None:
         print(f"to check it: {vectors.command(path, inputs, outputs)}", flush=True)
 
     if args.target == "c":
-        from bwe.export.c import write_project
+        from bwe.targets.c import write_project
 
         print(*write_project(graph, args.output, args.cpu).describe(), sep="\n")
     elif args.target != "onnx":
-        from bwe.export.tensorrt import build_engine
         from bwe.runtime.tensorrt import NoTensorRTError
+        from bwe.targets.tensorrt import build_engine
 
         reference = source if contract.precision == "fp32" else None
         try:

@@ -15,17 +15,17 @@ from threading import Event
 
 from bwe.audio import PIPE, SAMPLE, AudioReader, Layout, is_pipe
 from bwe.audio.finding import SUFFIXES
-from bwe.chain import check_layout
 from bwe.cli import common
 from bwe.cli.common import positive
 from bwe.cli.outputs import Pair, pair_up
 from bwe.cli.summary import Summary
 from bwe.errors import BweError
 from bwe.loading import load, load_plan
-from bwe.recordings import Result, Widener
 from bwe.runtime.model import Model
 from bwe.runtime.ports import as_added_db
 from bwe.runtime.side_info import SideInfo
+from bwe.widening.chain import check_layout
+from bwe.widening.recordings import Result, Widener
 
 RAW_FORMATS = {"s16le": "PCM_16", "f32le": "FLOAT"}
 
@@ -55,9 +55,9 @@ def main_trt(argv: Sequence[str] | None = None) -> int:
 
 
 def _load_engine(args: argparse.Namespace) -> Model:
-    from bwe import sources
     from bwe.runtime.cuda import NoGpuError
     from bwe.runtime.tensorrt import plan_contract
+    from bwe.store import sources
 
     plan = Path(args.model)
     try:
@@ -132,7 +132,7 @@ def _run(
         say(summary.add(result))
         status = common.INTERRUPTED if result.interrupted else 0
         if args.plot:
-            from bwe.plots import plot_run
+            from bwe.evaluate.plots import plot_run
 
             plot_run(args.plot, result.spectrograms or (), {} if args.throughput else summary.stats)
     for line in summary.lines():

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from bwe.audio import PIPE
-from bwe.recordings import Result
 from bwe.runtime.model import Model
 from bwe.runtime.stats import LatencyStats
+from bwe.widening.recordings import Result
 
 REPORT_VERSION = 2
 

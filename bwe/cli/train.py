@@ -9,10 +9,10 @@ from pathlib import Path
 
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from bwe import sources
-from bwe.checkpoint import Checkpoint
 from bwe.cli.common import make_parser, run_command
 from bwe.errors import BweError, needing_extra
+from bwe.store import sources
+from bwe.store.checkpoint import Checkpoint
 
 
 def main(argv: Sequence[str] | None = None) -> int:

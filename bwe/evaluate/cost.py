@@ -7,9 +7,10 @@ from pathlib import Path
 
 import onnx
 
-from bwe import sources
 from bwe.contract import Contract
 from bwe.export.pipeline import step_graph
+from bwe.export.reading import read_model
+from bwe.store import sources
 
 _QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 
@@ -24,7 +25,9 @@ def cost(model: str | Path) -> dict[str, float]:
     graph = step_graph(model, optimize=False) if source else onnx.load(model)
     if source:
         tensors = source.checkpoint.tensors()
-        parameters = sum(tensors[item.name].size for item in source.offline().graph.initializer if item.name in tensors)
+        parameters = sum(
+            tensors[item.name].size for item in read_model(model).graph.initializer if item.name in tensors
+        )
     else:
         parameters = _constant_elements(graph.graph)
     audio = next(signal for signal in Contract.of(graph).inputs.values() if signal.rate)

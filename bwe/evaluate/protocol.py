@@ -15,13 +15,13 @@ import numpy as np
 from tqdm import tqdm
 
 from bwe.audio import Layout, read, resample, writing
-from bwe.codecs.base import round_to_16_bits
-from bwe.corpus import Recording
+from bwe.data.codecs.base import round_to_16_bits
+from bwe.data.corpus import Recording
+from bwe.data.narrowing import check_line, through_line
 from bwe.errors import BweError
 from bwe.evaluate.artefacts import Artefacts
 from bwe.evaluate.metrics import PER_FILE
 from bwe.evaluate.systems import System, Trial
-from bwe.narrowing import check_line, through_line
 
 log = logging.getLogger(__name__)
 LEAST_SECONDS = 1  # ViSQOL and STOI cannot score less.

@@ -10,9 +10,9 @@ import numpy as np
 from scipy import signal
 
 from bwe.audio import find_audio, read, resample
-from bwe.chain import Chain
 from bwe.errors import BweError
 from bwe.runtime.model import Model
+from bwe.widening.chain import Chain
 
 MOST_LAG_SECONDS = 0.1
 

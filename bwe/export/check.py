@@ -13,9 +13,9 @@ from onnx import helper, numpy_helper
 
 from bwe.contract import Signal
 from bwe.errors import BweError
-from bwe.export.graph import Node
 from bwe.export.rewrite import NotStreamableError, Options, Rewritten
-from bwe.export.sessions import Values, initial_state, literal_session, run_hops, run_quietly
+from bwe.graph.editable import Node
+from bwe.graph.sessions import Values, initial_state, literal_session, run_hops, run_quietly
 
 REQUIRED_SNR_DB = 90.0
 # A graph that magnifies rounding errors may fall short of that, by as much as it does against itself, and this margin.

@@ -18,8 +18,8 @@ import onnx
 
 from bwe.errors import BweError
 from bwe.export.check import snr_db
-from bwe.export.graph import OPSET
-from bwe.export.sessions import literal_session, run_quietly
+from bwe.graph.editable import OPSET
+from bwe.graph.sessions import literal_session, run_quietly
 
 _REQUIRED_SNR_DB = 60
 _LONGEST_REASON = 300  # characters

@@ -11,13 +11,13 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
-from bwe import sources
-from bwe.cache import digest
 from bwe.contract import Contract
 from bwe.errors import BweError
-from bwe.export.pipeline import read_model
-from bwe.export.report import is_step_graph, metadata
+from bwe.export.reading import read_model
+from bwe.graph.report import is_step_graph, metadata
 from bwe.runtime.tensorrt import plan_contract
+from bwe.store import sources
+from bwe.store.cache import digest
 
 KEY = "bwe.origin"
 

@@ -12,15 +12,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import onnx
-from google.protobuf.message import DecodeError
 
-from bwe import sources
 from bwe.contract import METADATA_KEY, STATE_IN, STATE_OUT, Contract, Signal
 from bwe.errors import BweError
 from bwe.export.check import Agreement, check
 from bwe.export.passes import finish
-from bwe.export.report import REPORT_KEY, Report, is_step_graph, metadata
+from bwe.export.reading import read_model
 from bwe.export.rewrite import LONGEST_HOP, Options, Rewritten, rewrite, side_by_side
+from bwe.graph.report import REPORT_KEY, Report, is_step_graph, metadata
+from bwe.store import sources
 
 if TYPE_CHECKING:
     import torch
@@ -30,23 +30,6 @@ MOST_STEPS = 2**19  # of all streams in one call; exporting UBGAN takes about 5 
 WIDEST_ATTENTION_WINDOW = 2048
 
 log = logging.getLogger(__name__)
-
-
-def read_model(model: str | Path) -> onnx.ModelProto:
-    """The graph that a bundled name, a checkpoint or an ONNX file stands for."""
-    if source := sources.find(model):
-        return source.offline()
-    if not Path(model).is_file():
-        raise BweError(f"{model} is neither a file nor a bundled model ({', '.join(sources.BUNDLED)})")
-    try:
-        graph = onnx.load(model, format="protobuf")
-    except DecodeError as error:
-        raise BweError(f"{model} is not an ONNX file, or it is damaged") from error
-    except (onnx.checker.ValidationError, ValueError) as error:
-        raise BweError(f"the weights that {model} keeps in another file cannot be read: {error}") from error
-    if not graph.graph.node:
-        raise BweError(f"{model} is not an ONNX file, or it is empty")
-    return graph
 
 
 def export_stream(
@@ -186,7 +169,7 @@ def step_graph(
     graph = source_graph(model, hop=hop, streams=streams, **options)
     if Contract.of(graph).precision == precision:
         return graph
-    from bwe.export.precision import convert
+    from bwe.calibration.conversion import convert
 
     return convert(graph, precision)
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from bwe.checkpoint import Checkpoint
 from bwe.errors import BweError
 from bwe.models.fullband import Fullband, FullbandConfig
 from bwe.models.network import Network
+from bwe.models.settings import parse_settings
 from bwe.models.streamwsr import StreamWsr, StreamWsrConfig
 from bwe.models.ubgan import Ubgan, UbganConfig
-from bwe.settings import parse_settings
+from bwe.store.checkpoint import Checkpoint
 
 FAMILIES: dict[str, tuple[Callable[[Any], Network], type]] = {
     "fullband": (Fullband, FullbandConfig),

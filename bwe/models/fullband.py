@@ -26,8 +26,8 @@ from bwe.models.fullband_signals import (
     skewed_hann,
 )
 from bwe.models.layers import FixedConv, as_channels, as_rows, delay
-from bwe.models.network import Graph, Network, Port
-from bwe.settings import Settings
+from bwe.models.network import EntryPoint, Network, OfflineSignal
+from bwe.models.settings import Settings
 
 LONG_HZ = band_centres(80, 50, TOP_HZ, 1500)
 BRIEF_HZ = band_centres(32, 300, 16000, 4000)
@@ -105,8 +105,14 @@ class Fullband(Network):
         self.shortcut = nn.Linear(3 * BRIEF, outputs, bias=False)
         nn.init.zeros_(self.shortcut.weight)
 
-    def graphs(self) -> dict[str, Graph]:
-        return {"": Graph(self.extend, (Port("audio", HOP, RATE), Port(ADDED_DB, 0)), Port("audio_out", HOP, RATE))}
+    def graphs(self) -> dict[str, EntryPoint]:
+        return {
+            "": EntryPoint(
+                self.extend,
+                (OfflineSignal("audio", HOP, RATE), OfflineSignal(ADDED_DB, 0)),
+                OfflineSignal("audio_out", HOP, RATE),
+            )
+        }
 
     def forward(self, narrow: Tensor, wide: Tensor) -> Tensor:
         return self.extend(narrow)

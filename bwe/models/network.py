@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 
 @dataclass(frozen=True)
-class Port:
+class OfflineSignal:
     """A signal of an offline graph: float32 audio `[batch, 1, time]`, or int32 codes `[batch, frames]` with no rate.
 
     With a hop of 0 it is a float32 control, `[batch, 1]`.
@@ -29,12 +29,12 @@ class Port:
 
 
 @dataclass(frozen=True)
-class Graph:
+class EntryPoint:
     """One deployable entry point: `run` takes whole hops and returns aligned output."""
 
     run: Callable[..., Tensor]
-    inputs: tuple[Port, ...]
-    output: Port
+    inputs: tuple[OfflineSignal, ...]
+    output: OfflineSignal
 
 
 class Network(nn.Module):
@@ -43,6 +43,6 @@ class Network(nn.Module):
     input_rates: tuple[int, ...]
     output_rate: int
 
-    def graphs(self) -> dict[str, Graph]:
+    def graphs(self) -> dict[str, EntryPoint]:
         """The graphs by variant name. The first is the default."""
         raise NotImplementedError

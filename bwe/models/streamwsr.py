@@ -11,9 +11,18 @@ from msgspec import Meta
 from torch import Tensor, nn
 
 from bwe.models.layers import CausalConv, FixedUpsampler, as_channels, as_rows
-from bwe.models.network import Graph, Network, Port
-from bwe.models.streamwsr_heads import FACTORS, FRAME_CHANNELS, HOP, RATE, SINC_REACH, SpectralHead, WaveformHead, sinc
-from bwe.settings import Settings
+from bwe.models.network import EntryPoint, Network, OfflineSignal
+from bwe.models.settings import Settings
+from bwe.models.streamwsr_heads import (
+    FACTORS,
+    FRAME_CHANNELS,
+    HOP,
+    RATE,
+    SINC_REACH,
+    LearntFramesHead,
+    SpectralHead,
+    sinc,
+)
 
 MASKED = -1e4  # Finite in FP16.
 Size = Annotated[int, Meta(gt=0)]
@@ -96,15 +105,15 @@ class StreamWsr(Network):
         self.interpolate = nn.ModuleDict()
         for factor in FACTORS:
             self.interpolate[str(factor)] = FixedUpsampler(sinc(factor)[None, None], stride=factor)
-        self.head = (SpectralHead if config.spectral_head else WaveformHead)(config.channels)
+        self.head = (SpectralHead if config.spectral_head else LearntFramesHead)(config.channels)
         self.backbone = Backbone(config)
 
-    def graphs(self) -> dict[str, Graph]:
+    def graphs(self) -> dict[str, EntryPoint]:
         return {
-            f"{rate // 1000}k": Graph(
+            f"{rate // 1000}k": EntryPoint(
                 partial(self.extend, RATE // rate),
-                (Port("audio", HOP * rate // RATE, rate),),
-                Port("audio_out", HOP, RATE),
+                (OfflineSignal("audio", HOP * rate // RATE, rate),),
+                OfflineSignal("audio_out", HOP, RATE),
             )
             for rate in self.input_rates
         }

@@ -26,7 +26,7 @@ def sinc(factor: int) -> np.ndarray:
     return factor * filters.lowpass(2 * SINC_REACH * factor + 1, 1 / factor, 5.7)
 
 
-class WaveformHead(nn.Module):
+class LearntFramesHead(nn.Module):
     """The paper's way in and out: learnt frames of 80 samples."""
 
     def __init__(self, width: int) -> None:

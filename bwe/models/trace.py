@@ -10,11 +10,11 @@ import onnx
 import onnxsim
 import torch
 
-from bwe import sources
-from bwe.checkpoint import open_checkpoint
 from bwe.errors import BweError
 from bwe.models import load_network
-from bwe.models.network import Network, Port
+from bwe.models.network import Network, OfflineSignal
+from bwe.store import sources
+from bwe.store.checkpoint import open_checkpoint
 
 VERSION = 1
 OPSET = 17
@@ -56,7 +56,7 @@ def weightless_graph(network: Network, variant: str = "") -> onnx.ModelProto:
     return model
 
 
-def _dynamic_axes(port: Port) -> dict[int, str]:
+def _dynamic_axes(port: OfflineSignal) -> dict[int, str]:
     return {0: "batch"} | ({port.zeros(1).ndim - 1: f"{port.name}_steps"} if port.hop else {})
 
 

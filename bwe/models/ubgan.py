@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from bwe.models import filters
 from bwe.models.layers import CausalConv, ChannelNorm, SeparableConv, bounded_gain, delay, gate, interpolate
-from bwe.models.network import Graph, Network, Port
+from bwe.models.network import EntryPoint, Network, OfflineSignal
+from bwe.models.settings import Settings
 from bwe.models.subbands import BANDS, FRAME_STEPS, LOOK_AHEAD_STEPS, SubbandLevels
 from bwe.models.ubgan_detail import SPECTRA, Detail
 from bwe.models.ubgan_heads import NoiseHead, WaveformHead
 from bwe.models.ubgan_side import SideEmbedding, SideEncoder
-from bwe.settings import Settings
 
 HOP = BANDS * FRAME_STEPS
 MEL_BANDS = 80
@@ -41,7 +41,7 @@ class UbganConfig(Settings, frozen=True):
             raise ValueError("detail needs level_normalisation and context_channels, whose gains it adds to")
 
 
-class Context(nn.Module):
+class ResidualFrames(nn.Module):
     """Residual layers on the conditioning, at the frame rate."""
 
     def __init__(self, width: int) -> None:
@@ -110,7 +110,7 @@ class Ubgan(Network):
         self.mel = filters.MelPower(16000, 3 * HOP // 2, HOP, MEL_BANDS, pre_emphasis=normalised)
         self.log_mel = filters.LogBands(MEL_BANDS, frames=20 if normalised else None)
         self.subband_levels = SubbandLevels()
-        self.context = Context(config.context_channels) if config.context_channels else nn.Identity()
+        self.context = ResidualFrames(config.context_channels) if config.context_channels else nn.Identity()
 
         self.pre = CausalConv(2 * BANDS if normalised else BANDS, first, 7)
         self.levels = nn.ModuleList()
@@ -132,13 +132,17 @@ class Ubgan(Network):
             self.encoder = SideEncoder(config.encoder_channels, normalised)
             self.embedding = SideEmbedding(MEL_BANDS)
 
-    def graphs(self) -> dict[str, Graph]:
-        narrow, wide, codes = Port("audio", HOP, 16000), Port("audio_out", 2 * HOP, 32000), Port("side_info", 1)
+    def graphs(self) -> dict[str, EntryPoint]:
+        narrow, wide, codes = (
+            OfflineSignal("audio", HOP, 16000),
+            OfflineSignal("audio_out", 2 * HOP, 32000),
+            OfflineSignal("side_info", 1),
+        )
         if not self.config.guided:
-            return {"": Graph(self.extend, (narrow,), wide)}
+            return {"": EntryPoint(self.extend, (narrow,), wide)}
         return {
-            "": Graph(self.extend, (narrow, codes), wide),
-            "encoder": Graph(self.encode, (Port("audio", 2 * HOP, 32000),), codes),
+            "": EntryPoint(self.extend, (narrow, codes), wide),
+            "encoder": EntryPoint(self.encode, (OfflineSignal("audio", 2 * HOP, 32000),), codes),
         }
 
     def forward(self, narrow: Tensor, wide: Tensor) -> Tensor:

@@ -86,7 +86,7 @@ class Device:
 
 
 @dataclass(frozen=True)
-class Tensor:
+class TensorType:
     """The shape and type of a dense, row-major tensor."""
 
     shape: tuple[int, ...]
@@ -97,10 +97,10 @@ class Tensor:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-class Layout:
+class Packing:
     """Aligned byte offsets of tensors in one block, so that one copy or one fill covers them all."""
 
-    def __init__(self, tensors: dict[str, Tensor]) -> None:
+    def __init__(self, tensors: dict[str, TensorType]) -> None:
         self.tensors = tensors
         self.offsets: dict[str, int] = {}
         end = 0
@@ -118,7 +118,7 @@ class Layout:
         return {name: np.ndarray(t.shape, t.dtype, block, self.offsets[name]) for name, t in self.tensors.items()}
 
 
-def array_address(array: Any, name: str, expected: Tensor, *, writable: bool) -> int:
+def array_address(array: Any, name: str, expected: TensorType, *, writable: bool) -> int:
     """The address of a device array that can stand for signal `name`. Axes of length one do not matter."""
     interface = getattr(array, "__cuda_array_interface__", None)
     if interface is None:

@@ -14,7 +14,7 @@ import numpy as np
 
 from bwe.contract import STATE_IN, STATE_OUT, Contract
 from bwe.errors import BweError
-from bwe.runtime.cuda import CudaError, Device, Layout, Tensor, array_address, stream_handle
+from bwe.runtime.cuda import CudaError, Device, Packing, TensorType, array_address, stream_handle
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ class Kernels(Protocol):
 
     contract: Contract
     device: Device
-    tensors: dict[str, Tensor]
+    tensors: dict[str, TensorType]
     captures_itself: bool
 
     def bind(self, addresses: dict[str, int]) -> Callable[[int], None]:
@@ -128,9 +128,9 @@ class CudaSession:
         self._stream = int(stream)
 
         self._bound: dict[str, int] = {}
-        self.inputs, self._upload = self._signal_buffers(Layout({name: tensors[name] for name in contract.inputs}))
-        self.outputs, self._download = self._signal_buffers(Layout({name: tensors[name] for name in contract.outputs}))
-        self._state = Layout({n.removeprefix(STATE_IN): t for n, t in tensors.items() if n.startswith(STATE_IN)})
+        self.inputs, self._upload = self._signal_buffers(Packing({name: tensors[name] for name in contract.inputs}))
+        self.outputs, self._download = self._signal_buffers(Packing({name: tensors[name] for name in contract.outputs}))
+        self._state = Packing({n.removeprefix(STATE_IN): t for n, t in tensors.items() if n.startswith(STATE_IN)})
         self._sides = [self._allocate(self._state.nbytes) for _ in range(2)]
         self._parked = self._allocate(self._state.nbytes)
         self._call("cuStreamSynchronize", self._stream)  # if binding fails, nothing is freed under queued work
@@ -157,7 +157,7 @@ class CudaSession:
         self._call("cuMemsetD8Async", int(pointer), 0, nbytes, self._stream)
         return int(pointer)
 
-    def _signal_buffers(self, layout: Layout) -> tuple[dict[str, np.ndarray], tuple[int, int, int]]:
+    def _signal_buffers(self, layout: Packing) -> tuple[dict[str, np.ndarray], tuple[int, int, int]]:
         """Pinned host arrays, and their block's (device address, host address, size). A Jetson maps the one block."""
         # The pages are Python's and only registered with CUDA, so an array that outlives `close` does not dangle.
         size = layout.nbytes + -layout.nbytes % PAGESIZE

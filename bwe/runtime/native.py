@@ -1,4 +1,4 @@
-"""The native backend: runs the shared library that `bwe.export.c.build_library` made from a step graph."""
+"""The native backend: runs the shared library that `bwe.targets.c.build_library` made from a step graph."""
 
 from __future__ import annotations
 
@@ -47,22 +47,18 @@ def compiler_command() -> list[str]:
 
 
 def cache_key() -> str:
-    """Changes whenever the same graph would compile differently: processor, compiler, flags or generator."""
+    """Changes whenever the same graph would compile differently: processor, compiler or flags."""
     command = compiler_command()
     compiler = Path(command[0]).stat()
-    return hashlib.sha256(repr((command, compiler.st_size, compiler.st_mtime, _installation())).encode()).hexdigest()
+    return hashlib.sha256(repr((command, compiler.st_size, compiler.st_mtime, _processor())).encode()).hexdigest()
 
 
 @functools.cache
-def _installation() -> str:
+def _processor() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     features = sorted({line for line in lines if line.startswith(("flags", "Features", "isa"))})
-    digest = hashlib.sha256(repr((platform.machine(), features or platform.node())).encode())
-    for path in sorted((Path(__file__).parents[1] / "export" / "c").rglob("*")):
-        if path.suffix in (".py", ".h"):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()
+    return repr((platform.machine(), features or platform.node()))
 
 
 def _aligned_zeros(size: int) -> np.ndarray:

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from bwe.errors import BweError, check_version
-from bwe.files import replacing
+from bwe.store.files import replacing
 
 SIGNAL = "side_info"
 LOST = -1

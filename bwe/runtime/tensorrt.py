@@ -18,7 +18,7 @@ import numpy as np
 
 from bwe.contract import Contract
 from bwe.errors import BweError
-from bwe.runtime.cuda import CudaError, Device, Tensor, is_absent
+from bwe.runtime.cuda import CudaError, Device, TensorType, is_absent
 from bwe.runtime.cuda_session import CudaSession
 
 log = logging.getLogger(__name__)
@@ -246,10 +246,10 @@ class TensorRTBackend:
                 raise CudaError(f"TensorRT refused a kernel cache: {self._messages.cause()}")
 
 
-def _tensors(engine: Any) -> dict[str, Tensor]:
+def _tensors(engine: Any) -> dict[str, TensorType]:
     names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
     return {
-        name: Tensor(tuple(engine.get_tensor_shape(name)), np.dtype(_DTYPES[engine.get_tensor_dtype(name).name]))
+        name: TensorType(tuple(engine.get_tensor_shape(name)), np.dtype(_DTYPES[engine.get_tensor_dtype(name).name]))
         for name in names
     }
 

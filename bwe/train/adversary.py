@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrizations import weight_norm
 
 from bwe.train import spectra
-from bwe.train.data import Batch
+from bwe.train.data import Minibatch
 from bwe.train.recipe import Adversary
 
 Maps = list[list[Tensor]]  # For each branch, its layers' outputs; the last is the score.
@@ -87,7 +87,7 @@ class Discriminator(nn.Module):
         return torch.stack([(score - float(real)).square().mean() for score in scores]).sum()
 
 
-def prepare_pair(output: Tensor, batch: Batch, rate: int, settings: Adversary) -> tuple[Tensor, Tensor]:
+def prepare_pair(output: Tensor, batch: Minibatch, rate: int, settings: Adversary) -> tuple[Tensor, Tensor]:
     """The fake and the real signals, cut at the target's bandwidth so that an empty band does not mark real speech.
 
     With `added_band_only` the given band goes too, and the rest is brought to one level. Otherwise the discriminator

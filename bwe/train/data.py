@@ -15,7 +15,7 @@ from scipy import fft, signal
 from torch import Tensor
 
 from bwe.audio import TELEPHONE_HZ
-from bwe.narrowing import check_line, through_line
+from bwe.data.narrowing import check_line, through_line
 from bwe.train import augment
 from bwe.train.recipe import Data
 from bwe.train.survey import FULL_BANDWIDTH, Clip
@@ -27,7 +27,7 @@ NOT_SPEECH_SHARE = 0.03
 MARGIN = 512  # Zeros between a segment's two ends, which Fourier resampling joins.
 
 
-class Batch(NamedTuple):
+class Minibatch(NamedTuple):
     """`narrow` and `wide` are `[batch, 1, time]`; the rest say where each target has content."""
 
     narrow: Tensor
@@ -43,7 +43,7 @@ class Segment(NamedTuple):
     lossy: bool
 
 
-class Rounds(torch.utils.data.Dataset[list[Batch]]):
+class Rounds(torch.utils.data.Dataset[list[Minibatch]]):
     """Item r is the batches of `ROUND_STEPS` steps, and depends on nothing but r and the seed.
 
     Coding costs nearly as much as a small network's step, so a round codes a pool of segments once and cuts several
@@ -67,7 +67,7 @@ class Rounds(torch.utils.data.Dataset[list[Batch]]):
         for spec in self.codecs:
             check_line(spec, max(input_rates))
 
-    def __getitem__(self, index: int) -> list[Batch]:
+    def __getitem__(self, index: int) -> list[Minibatch]:
         rng = np.random.default_rng([*self.seed, index])
         size, rates = self.data.batch_size, self.input_rates
         count = max(size, size * ROUND_STEPS // (len(rates) * self.data.crops_per_segment))
@@ -111,9 +111,9 @@ class Rounds(torch.utils.data.Dataset[list[Batch]]):
         return segment._replace(narrow=sign * narrow, wide=sign * wide)
 
 
-def collate(segments: list[Segment]) -> Batch:
+def collate(segments: list[Segment]) -> Minibatch:
     narrow, wide, bandwidth_hz, lossy = (torch.from_numpy(np.array(field)) for field in zip(*segments, strict=True))
-    return Batch(narrow[:, None], wide[:, None], bandwidth_hz.float(), lossy)
+    return Minibatch(narrow[:, None], wide[:, None], bandwidth_hz.float(), lossy)
 
 
 def chances(clips: list[Clip], lossless_share: float) -> np.ndarray:

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from bwe.models.network import Network
 from bwe.train.adversary import Discriminator, prepare_pair
-from bwe.train.course import Course
-from bwe.train.data import Batch
+from bwe.train.data import Minibatch
+from bwe.train.methods import Method
 from bwe.train.optimiser import ScheduledOptimiser
 from bwe.train.recipe import Adversary, Recipe, Stage
 from bwe.train.teachers import Teachers
@@ -21,9 +21,9 @@ from bwe.train.teachers import Teachers
 
 class Learner:
     def __init__(
-        self, network: Network, recipe: Recipe, course: type[Course], teachers: Teachers, device: torch.device
+        self, network: Network, recipe: Recipe, method: type[Method], teachers: Teachers, device: torch.device
     ) -> None:
-        self.recipe, self.course, self.teachers, self.device = recipe, course, teachers, device
+        self.recipe, self.method, self.teachers, self.device = recipe, method, teachers, device
         self.network = network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.average = copy.deepcopy(network).eval().requires_grad_(False)
         self.parts: dict[str, Any] = {}
@@ -47,7 +47,7 @@ class Learner:
         """Learn from one batch and return its losses, or None if the gradient was not finite."""
         batch = self.on_device(batch)
         with self._autocast():
-            output = self.course.run(self.network, batch)
+            output = self.method.run(self.network, batch)
         losses = self.compare(output, self.teachers.retarget(batch))
         total = sum(self.stage.losses[name] * loss for name, loss in losses.items())
         if adversary := self.stage.adversary:
@@ -69,10 +69,10 @@ class Learner:
         return batch._make(field.to(self.device) for field in batch)
 
     def compare(self, output: Any, batch: Any) -> dict[str, Tensor]:
-        pair = self.course.compare(self.network, output, batch, self.stage)
-        return {name: self.course.losses[name](pair) for name, weight in self.stage.losses.items() if weight}
+        pair = self.method.compare(self.network, output, batch, self.stage)
+        return {name: self.method.losses[name](pair) for name, weight in self.stage.losses.items() if weight}
 
-    def _contest(self, output: Tensor, batch: Batch, adversary: Adversary) -> dict[str, Tensor]:
+    def _contest(self, output: Tensor, batch: Minibatch, adversary: Adversary) -> dict[str, Tensor]:
         """One pass of the discriminator serves both players."""
         critic = self.parts["discriminator"]
         signals = prepare_pair(output, batch, self.network.output_rate, adversary)

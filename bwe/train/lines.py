@@ -10,8 +10,8 @@ from numpy.random import Generator
 from scipy import signal
 
 from bwe.audio import TELEPHONE_HZ
+from bwe.data.narrowing import TELEPHONE, check_line, through_line
 from bwe.errors import BweError
-from bwe.narrowing import TELEPHONE, check_line, through_line
 from bwe.train import augment
 
 FULL, ANY = "full", "any"

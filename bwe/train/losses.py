@@ -13,7 +13,7 @@ from torch import Tensor
 
 from bwe.models.filters import mel_filters
 from bwe.train import spectra
-from bwe.train.data import Batch
+from bwe.train.data import Minibatch
 
 FLOOR = 2.0**-30 / 12  # The power of 16-bit rounding noise.
 HOLE_DB = 22
@@ -46,7 +46,7 @@ class Powers(NamedTuple):
 class Comparison:
     """An output beside its target, with the spectra that several losses share."""
 
-    def __init__(self, output: Tensor, batch: Batch, rate: int, windows_ms: tuple[int, ...]) -> None:
+    def __init__(self, output: Tensor, batch: Minibatch, rate: int, windows_ms: tuple[int, ...]) -> None:
         self.output, self.batch, self.rate, self.windows_ms = output, batch, rate, windows_ms
 
     @cached_property
@@ -61,7 +61,7 @@ class Comparison:
         return Powers(output, target, content_mask(target, self.batch, self.rate))
 
 
-def content_mask(target: Tensor, batch: Batch, rate: int) -> Tensor:
+def content_mask(target: Tensor, batch: Minibatch, rate: int) -> Tensor:
     """Mask power spectra above each file's bandwidth, and in the holes that lossy coding leaves above 8 kHz."""
     bins = target.shape[-1]
     frequencies = torch.arange(1, bins + 1, device=target.device) * (rate / 2 / bins)

@@ -10,16 +10,16 @@ from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
 from bwe.train import spectra
-from bwe.train.course import Course
 from bwe.train.learner import Learner
 from bwe.train.losses import FLOOR
+from bwe.train.methods import Method
 
 VALIDATION_BATCHES = 12
 VALIDATION_BATCH_SIZE = 8
 
 
 class Monitor:
-    def __init__(self, directory: Path, held_out: Course, first_step: int) -> None:
+    def __init__(self, directory: Path, held_out: Method, first_step: int) -> None:
         self.writer = SummaryWriter(str(directory), purge_step=first_step + 1)
         self.batches, self.example = held_out.validation(VALIDATION_BATCHES, VALIDATION_BATCH_SIZE)
 
@@ -32,7 +32,7 @@ class Monitor:
         """Score the averaged weights on the held-out segments, and show the first of them."""
         totals: dict[str, float] = {}
         for batch in map(learner.on_device, self.batches):
-            for name, loss in learner.compare(learner.course.run(learner.average, batch), batch).items():
+            for name, loss in learner.compare(learner.method.run(learner.average, batch), batch).items():
                 totals[name] = totals.get(name, 0) + loss.item() / len(self.batches)
         narrow, wide = (audio.to(learner.device) for audio in self.example)
         for name, audio in (("output", learner.average(narrow, wide)), ("target", wide)):

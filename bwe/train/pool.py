@@ -14,8 +14,7 @@ from numpy.random import Generator
 from scipy import ndimage
 from torch import Tensor
 
-from bwe.codecs.base import round_to_16_bits
-from bwe.files import replacing
+from bwe.data.codecs.base import round_to_16_bits
 from bwe.models.fullband import BASS, FEATURES, Ears
 from bwe.models.fullband_signals import (
     BASS_LAG_STEPS,
@@ -28,6 +27,7 @@ from bwe.models.fullband_signals import (
     band_centres,
     triangles,
 )
+from bwe.store.files import replacing
 from bwe.train import augment, lines, spectra
 from bwe.train.data import ROUND_STEPS, chances, read_stretch, speech_level
 from bwe.train.losses import FLOOR, HOLE_DB

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta
 
 from bwe.errors import BweError
-from bwe.settings import Settings, parse_settings
+from bwe.models.settings import Settings, parse_settings
 
 RECIPES = Path(__file__).parent / "recipes"
 Count = Annotated[int, Meta(gt=0)]

@@ -14,7 +14,7 @@ from scipy import signal
 from tqdm import tqdm
 
 from bwe.audio import AudioReader, Layout, writing
-from bwe.corpus import Recording
+from bwe.data.corpus import Recording
 from bwe.errors import BweError
 
 log = logging.getLogger(__name__)

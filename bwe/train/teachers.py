@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from bwe.checkpoint import Checkpoint
 from bwe.errors import BweError
 from bwe.models import load_network
 from bwe.models.fullband import Fullband
 from bwe.models.network import Network
 from bwe.models.ubgan import Ubgan
-from bwe.train.data import Batch
+from bwe.store.checkpoint import Checkpoint
+from bwe.train.data import Minibatch
 
 
 class Teachers:
@@ -32,16 +32,16 @@ class Teachers:
             self.networks.append(network.to(device, memory_format=torch.channels_last))  # type: ignore[call-overload]
 
     @torch.no_grad()
-    def retarget(self, batch: Batch) -> Batch:
+    def retarget(self, batch: Minibatch) -> Minibatch:
         """The batch with their target, which fills the whole band even where a recording did not."""
         if not self.networks:
             return batch
         mean = torch.stack([_output(network, batch) for network in self.networks]).mean(0)
         whole_band = torch.full_like(batch.bandwidth_hz, Ubgan.output_rate / 2)
-        return Batch(batch.narrow, mean, whole_band, torch.zeros_like(batch.lossy))
+        return Minibatch(batch.narrow, mean, whole_band, torch.zeros_like(batch.lossy))
 
 
-def _output(network: Network, batch: Batch) -> Tensor:
+def _output(network: Network, batch: Minibatch) -> Tensor:
     samples = batch.wide.shape[-1]
     given = _stretched(batch.narrow, samples * network.input_rates[0] // Ubgan.output_rate)
     return _stretched(network(given, batch.wide), samples)

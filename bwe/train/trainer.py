@@ -19,13 +19,13 @@ import torch.distributed as distributed
 from tqdm import tqdm
 
 from bwe.audio.interrupts import uninterrupted
-from bwe.checkpoint import Checkpoint, open_checkpoint, save_checkpoint
-from bwe.corpus import find_recordings
+from bwe.data.corpus import find_recordings
 from bwe.errors import BweError
 from bwe.models import build_network, load_weights
-from bwe.train.course import Course, course_of
+from bwe.store.checkpoint import Checkpoint, open_checkpoint, save_checkpoint
 from bwe.train.data import ROUND_STEPS
 from bwe.train.learner import Learner, arrays
+from bwe.train.methods import Method, method_of
 from bwe.train.monitor import Monitor
 from bwe.train.recipe import Recipe
 from bwe.train.survey import Clip, survey
@@ -71,27 +71,27 @@ class Trainer:
         recipe, data = self.recipe, self.recipe.data
         torch.manual_seed(recipe.seed)
         network = build_network(recipe.model)
-        course = course_of(network)
-        _check(recipe, course, network.input_rates)
+        method = method_of(network)
+        _check(recipe, method, network.input_rates)
 
         self.last = open_checkpoint(run.directory / LAST) if (run.directory / LAST).exists() else None
         if self.last and self.last.model != msgspec.json.decode(msgspec.json.encode(recipe.model)):
             raise BweError(f"{run.directory} holds a run of another model; choose another folder with -o")
         if start := self.last or run.init:
             load_weights(network, start, partly=start is run.init)
-        self.learner = Learner(network, recipe, course, Teachers(run.teachers, network, device), device)
+        self.learner = Learner(network, recipe, method, Teachers(run.teachers, network, device), device)
         self.progress: dict[str, int] = dict.fromkeys(STAGES, 0) | (self.last.run["steps"] if self.last else {})
 
         clips, held_out = _split(run, network.output_rate)
         self.steps_per_epoch = max(
             1, sum(clip.seconds for clip in clips) / (data.batch_size * self.world * data.crop_seconds)
         )
-        self.rounds = course(network, clips, data, (recipe.seed, self.rank), run.directory).rounds
+        self.rounds = method(network, clips, data, (recipe.seed, self.rank), run.directory).rounds
         self.bad_steps = 0
         self.monitor = None
         if self.rank == 0:
             plain = msgspec.structs.replace(data, augment=False)
-            self.monitor = Monitor(run.directory, course(network, held_out, plain, (), run.directory), self.step)
+            self.monitor = Monitor(run.directory, method(network, held_out, plain, (), run.directory), self.step)
             log.info(
                 "%d files, %.1f minutes, on %s; starting at step %d",
                 len(clips),
@@ -174,7 +174,7 @@ def _leave_signals_to_the_run(_: int) -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-def _check(recipe: Recipe, course: type[Course], rates: tuple[int, ...]) -> None:
+def _check(recipe: Recipe, method: type[Method], rates: tuple[int, ...]) -> None:
     if not set(recipe.data.input_rates) <= set(rates):
         raise BweError(f"data.input_rates must be among {rates}")
     for table in ("codecs", "lines"):
@@ -182,10 +182,10 @@ def _check(recipe: Recipe, course: type[Course], rates: tuple[int, ...]) -> None
             raise BweError(f"data.{table} needs an entry with a weight above zero")
     for name in STAGES:
         stage = getattr(recipe, name)
-        if set(stage.losses) - set(course.losses) or not any(stage.losses.values()):
-            known = ", ".join(course.losses)
+        if set(stage.losses) - set(method.losses) or not any(stage.losses.values()):
+            known = ", ".join(method.losses)
             raise BweError(f"{name}.losses must weigh some of {known}; it has {', '.join(stage.losses)}")
-        if stage.adversary and not course.makes_waveforms:
+        if stage.adversary and not method.makes_waveforms:
             raise BweError(f"{name}.adversary needs waveforms, and this model learns from band powers")
 
 

@@ -6,7 +6,7 @@ import soundfile
 
 from bwe import audio
 from bwe.contract import METADATA_KEY, STATE_IN, STATE_OUT, Contract, Signal
-from bwe.export.graph import Graph, Node
+from bwe.graph.editable import Graph, Node
 
 HOP = 160
 STEPS = 20

@@ -6,6 +6,7 @@ import pytest
 import soundfile
 
 from bwe.calibration import ranges
+from bwe.calibration.conversion import convert
 from bwe.calibration.feeds import Feeder
 from bwe.calibration.graphs import editable
 from bwe.calibration.layers import find_layers, quantize
@@ -15,7 +16,6 @@ from bwe.calibration.streaming import Reference
 from bwe.cli.calibrate import main
 from bwe.contract import Contract
 from bwe.errors import BweError
-from bwe.export.precision import convert
 from tests.calibration.graphs import HOP, Builder, small_model, write_recordings
 
 

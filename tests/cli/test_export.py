@@ -12,8 +12,8 @@ import pytest
 from polygraphy.json import load_json
 
 from bwe.cli.export import main
-from bwe.export import tensorrt
 from bwe.runtime.tensorrt import NoTensorRTError, plan_contract
+from bwe.targets import tensorrt
 from tests.calibration.graphs import small_model, write_recordings
 from tests.export.graphs import Builder, contract
 

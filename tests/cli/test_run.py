@@ -11,9 +11,10 @@ import soundfile
 from numpy.testing import assert_allclose, assert_array_equal
 
 import bwe
-from bwe import audio, recordings
+from bwe import audio
 from bwe.cli.run import main, main_trt
 from bwe.runtime import cuda
+from bwe.widening import recordings
 from tests.audio.making import coded, ffmpeg, zeroed
 from tests.runtime.gpu_double import Gpu
 from tests.runtime.graphs import noise, repeater
@@ -120,7 +121,7 @@ def test_an_interrupt_leaves_the_old_output(run, tmp_path, monkeypatch):
         raise KeyboardInterrupt
 
     (tmp_path / "work/out.wav").write_text("precious")
-    monkeypatch.setattr("bwe.chain.ChainStream.flush", interrupt)
+    monkeypatch.setattr("bwe.widening.chain.ChainStream.flush", interrupt)
     assert run("in.wav", "-o", "out.wav") == 130
     assert files(tmp_path) == ["in.wav", "out.wav"]
     assert (tmp_path / "work/out.wav").read_text() == "precious"

@@ -8,7 +8,7 @@ from scipy import signal
 import bwe
 from bwe.audio import SAMPLE, find_audio, read, resample
 from bwe.cli.evaluate import main
-from bwe.corpus import find_recordings
+from bwe.data.corpus import find_recordings
 from bwe.evaluate import metrics
 from bwe.evaluate.artefacts import Artefacts
 from bwe.evaluate.protocol import Protocol

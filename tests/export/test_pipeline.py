@@ -3,10 +3,12 @@
 import onnx
 import pytest
 
-from bwe import BweError, sources
+from bwe import BweError
 from bwe.export import pipeline
 from bwe.export.passes import finish
-from bwe.export.tensorrt import build_engine
+from bwe.export.reading import read_model
+from bwe.store import sources
+from bwe.targets.tensorrt import build_engine
 from tests.export.graphs import Builder, assert_streams, contract
 from tests.speech import SHARED, needs_shared
 
@@ -22,14 +24,14 @@ def test_bundled_models_stream(name):
     onnx.checker.check_model(step, full_check=True)
     assert contract(step)["name"] == name
     assert contract(step)["weights"] == sources.find(name).weights
-    assert_streams(sources.find(name).offline(), step, hops=200 if name.startswith("streamwsr") else 60)
+    assert_streams(read_model(name), step, hops=200 if name.startswith("streamwsr") else 60)
 
 
 def test_a_hop_and_streams_show_in_the_name():
     step = pipeline.step_graph("ubgan_blind", hop=960, streams=2, optimize=False)
     assert contract(step)["name"] == "ubgan_blind_hop960_streams2"
     assert {value.type.tensor_type.shape.dim[0].dim_value for value in (*step.graph.input, *step.graph.output)} == {2}
-    assert_streams(sources.find("ubgan_blind").offline(), step, hops=20)
+    assert_streams(read_model("ubgan_blind"), step, hops=20)
 
 
 @needs_shared

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from bwe.contract import Contract, Signal
-from bwe.runtime.cuda import Tensor
+from bwe.runtime.cuda import TensorType
 from bwe.runtime.cuda_session import CudaSession
 
 pytestmark = pytest.mark.gpu
@@ -53,7 +53,7 @@ class RunningSum:
     def __init__(self, device, function):
         self.device, self._function = device, function
         self.contract = Contract({"audio": Signal(1, HOP)}, {"audio_out": Signal(1, HOP)}, streams=SLOTS)
-        self.tensors = dict.fromkeys(ARGUMENTS, Tensor((SLOTS, HOP), np.dtype(np.float32)))
+        self.tensors = dict.fromkeys(ARGUMENTS, TensorType((SLOTS, HOP), np.dtype(np.float32)))
 
     def bind(self, addresses):
         assert all(address % 256 == 0 for address in addresses.values())

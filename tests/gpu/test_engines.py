@@ -12,17 +12,17 @@ import soundfile
 
 import bwe
 from bwe import audio
+from bwe.calibration.conversion import LIMITS_DB, PRECISIONS, convert
 from bwe.calibration.feeds import Feeder
 from bwe.calibration.streaming import Reference
 from bwe.cli import export, run
 from bwe.export.check import snr_db
 from bwe.export.pipeline import source_graph
-from bwe.export.precision import LIMITS_DB, PRECISIONS, convert
-from bwe.export.tensorrt import build_engine
-from bwe.export.tensorrt.check import stream_session
 from bwe.runtime.stats import LatencyStats
 from bwe.runtime.tensorrt import NoTensorRTError, TensorRTBackend, import_tensorrt
-from bwe.sources import BUNDLED
+from bwe.store.sources import BUNDLED
+from bwe.targets.tensorrt import build_engine
+from bwe.targets.tensorrt.check import stream_session
 
 pytestmark = pytest.mark.gpu
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from bwe.checkpoint import open_checkpoint
 from bwe.cli.train import main
+from bwe.store.checkpoint import open_checkpoint
 
 pytestmark = pytest.mark.gpu
 

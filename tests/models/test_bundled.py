@@ -7,11 +7,12 @@ import pytest
 import torch
 
 import bwe
-from bwe import sources
 from bwe.audio import resample
+from bwe.export.reading import read_model
 from bwe.models import load_network
 from bwe.models.trace import weightless_graph
 from bwe.runtime.onnx import inference_session
+from bwe.store import sources
 from bwe.train.recipe import load_recipe
 from tests.speech import kept_db, snr_db, speech
 
@@ -51,13 +52,13 @@ def test_the_bundled_graph_is_what_the_module_traces_to(name):
     """If this fails after a change to a network, run `python -m bwe.models.trace`."""
     source = sources.find(name)
     traced = weightless_graph(load_network(source.checkpoint), source.variant)
-    assert [node.op_type for node in traced.graph.node] == [node.op_type for node in source.offline().graph.node]
+    assert [node.op_type for node in traced.graph.node] == [node.op_type for node in read_model(name).graph.node]
 
 
 @pytest.mark.parametrize("name", sources.BUNDLED)
 def test_the_offline_graph_equals_pytorch(name):
     inputs, expected = by_pytorch(name, 0.5)
-    session = inference_session(sources.find(name).offline().SerializeToString())
+    session = inference_session(read_model(name).SerializeToString())
     (output,) = session.run(None, {port.name: value for port, value in zip(session.get_inputs(), inputs, strict=True)})
     assert snr_db(expected, output.ravel()) > 90
 

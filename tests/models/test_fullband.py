@@ -11,11 +11,11 @@ from scipy import signal
 
 import bwe
 from bwe.audio import SAMPLE, read, resample
+from bwe.data.narrowing import through_line
 from bwe.evaluate import metrics
 from bwe.evaluate.artefacts import Artefacts
 from bwe.evaluate.cost import cost
 from bwe.models import fullband_signals as signals
-from bwe.narrowing import through_line
 from tests import sounds
 from tests.sounds import RATE
 from tests.speech import SHARED, needs_shared, snr_db

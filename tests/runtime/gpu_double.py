@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from bwe.contract import METADATA_KEY, Contract
-from bwe.export.report import metadata
+from bwe.graph.report import metadata
 from tests.runtime import tensorrt_double
 from tests.runtime.cuda_double import Driver
 

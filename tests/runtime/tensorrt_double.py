@@ -13,9 +13,9 @@ import onnx
 import tensorrt_rtx as real
 
 from bwe.calibration.graphs import as_float32
+from bwe.calibration.sums import with_fp16_sums
 from bwe.contract import Contract
-from bwe.export.precision.sums import with_fp16_sums
-from bwe.export.sessions import literal_session
+from bwe.graph.sessions import literal_session
 from tests.runtime import jetpack_parser
 
 ERROR = real.ILogger.Severity.ERROR

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from bwe.export.c import build_library
 from bwe.runtime import native
-from tests.export.c.graphs import Builder, random_hops, run_native, run_session, speech_like
+from bwe.targets.c import build_library
+from tests.targets.c.graphs import Builder, random_hops, run_native, run_session, speech_like
 
 
 @pytest.fixture(scope="module")

@@ -10,11 +10,11 @@ import onnx
 import pytest
 
 import bwe
+from bwe.calibration.conversion import convert
 from bwe.calibration.graphs import as_float32, editable
 from bwe.calibration.layers import find_layers, quantize
 from bwe.calibration.streaming import Streamer
-from bwe.export.precision import convert
-from bwe.export.report import REPORT_KEY, Report, metadata
+from bwe.graph.report import REPORT_KEY, Report, metadata
 from bwe.runtime.onnx import inference_session
 from tests.calibration.graphs import HOP, Builder, small_model, write_recordings
 from tests.runtime.graphs import noise

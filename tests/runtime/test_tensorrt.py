@@ -13,14 +13,14 @@ import tensorrt_rtx
 from cuda.bindings import driver
 
 import bwe.runtime.cuda
+from bwe.calibration.conversion import convert
 from bwe.calibration.graphs import as_float32
 from bwe.calibration.streaming import Streamer
 from bwe.contract import Contract
 from bwe.errors import BweError
-from bwe.export.precision import convert
-from bwe.export.tensorrt import build_engine
 from bwe.runtime.cuda import CudaError, Device, NoGpuError
 from bwe.runtime.tensorrt import NoTensorRTError, TensorRTBackend, cache_key, import_tensorrt, plan_contract
+from bwe.targets.tensorrt import build_engine
 from tests.calibration.graphs import HOP, small_model
 from tests.runtime import cuda_double, gpu_double, stub_driver, tensorrt_double
 from tests.runtime.graphs import repeater

@@ -13,7 +13,7 @@ import tensorrt_rtx
 
 import bwe
 from bwe.cli import export, run
-from bwe.export.tensorrt import check
+from bwe.targets.tensorrt import check
 from tests.calibration.graphs import small_model
 from tests.runtime.gpu_double import Gpu
 from tests.runtime.graphs import repeater
@@ -64,7 +64,7 @@ def test_a_plan_that_requires_user_allocation_names_the_command_that_mends_it(mo
     with monkeypatch.context() as patch:
         flag = tensorrt_rtx.BuilderFlag.REQUIRE_USER_ALLOCATION
         patch.setattr(tensorrt_rtx.IBuilderConfig, "clear_flag", lambda config, _: config.set_flag(flag))
-        patch.setattr("bwe.export.tensorrt.builder.check_engine", lambda *arguments: None)
+        patch.setattr("bwe.targets.tensorrt.builder.check_engine", lambda *arguments: None)
         assert export.main([*SMALL, "-o", "my plans"]) == 0
     command = ["my plans/small.fp16.plan", "in.wav", "-o", "out.wav"]
     assert run.main_trt(command) == 1

@@ -12,12 +12,13 @@ import soundfile
 from safetensors.numpy import load_file
 
 import bwe
+from bwe.calibration import conversion
 from bwe.calibration.record import Calibration
-from bwe.checkpoint import open_checkpoint
 from bwe.cli import bench, evaluate, run, train
 from bwe.contract import Contract
-from bwe.export import precision, report
+from bwe.graph import report
 from bwe.runtime.side_info import SideInfo
+from bwe.store.checkpoint import open_checkpoint
 from tests.speech import snr_db, speech, write_corpus
 
 STORED = Path(__file__).parent
@@ -59,7 +60,7 @@ def test_a_step_graph_gives_the_same_sound(kind, backend):
 def test_the_reports_inside_a_step_graph():
     graph = onnx.load(STORED / "small.int8.onnx")
     assert Contract.of(graph).precision == "int8"
-    lines = "\n".join([*report.describe(graph), *precision.describe(graph)])
+    lines = "\n".join([*report.describe(graph), *conversion.describe(graph)])
     for fact in ("field: 10 steps", "over 18 hops", "47.7 dB SNR", "30.0 dB band SNR", "17%", "FP32: Conv2"):
         assert fact in lines
 
@@ -67,7 +68,9 @@ def test_the_reports_inside_a_step_graph():
 def test_a_calibration_gives_the_same_int8_graph(tmp_path):
     path = STORED / "small.calibration.json"
     assert json.loads(path.read_text()).items() <= {"version": 1, **asdict(Calibration.load(path))}.items()
-    onnx.save(precision.convert(onnx.load(STORED / "small.fp32.onnx"), "int8", calibration=path), tmp_path / "new.onnx")
+    onnx.save(
+        conversion.convert(onnx.load(STORED / "small.fp32.onnx"), "int8", calibration=path), tmp_path / "new.onnx"
+    )
     with bwe.load(tmp_path / "new.onnx", backend="onnx") as model:
         assert snr_db(EXPECTED["int8"], model.extend(EXPECTED["audio"])) > 80
 

@@ -5,10 +5,10 @@ import torch
 from scipy import signal
 
 from bwe.audio import Layout, resample, writing
-from bwe.corpus import find_recordings
+from bwe.data.corpus import find_recordings
 from bwe.errors import BweError
 from bwe.train import spectra
-from bwe.train.data import Batch, Rounds
+from bwe.train.data import Minibatch, Rounds
 from bwe.train.losses import LOSSES, Comparison
 from bwe.train.recipe import RECIPES, Data, load_recipe, recipe_of
 from bwe.train.survey import survey
@@ -92,14 +92,14 @@ def test_a_loss_sees_errors_only_where_the_target_has_content(name):
     output = wide + torch.from_numpy(hiss * np.hanning(32000)).float()
 
     def loss(audio, bandwidth_hz):
-        batch = Batch(wide[..., ::2], wide, torch.tensor([bandwidth_hz]), torch.tensor([False]))
+        batch = Minibatch(wide[..., ::2], wide, torch.tensor([bandwidth_hz]), torch.tensor([False]))
         return LOSSES[name](Comparison(audio, batch, 32000, (64, 16, 4))).item()
 
     assert loss(output, 9000.0) - loss(wide, 9000.0) < 0.02 * (loss(output, 16000.0) - loss(wide, 16000.0))
 
 
 def loss_of(name, output, target):
-    batch = Batch(target[..., ::2], target, torch.tensor([16000.0]), torch.tensor([False]))
+    batch = Minibatch(target[..., ::2], target, torch.tensor([16000.0]), torch.tensor([False]))
     return LOSSES[name](Comparison(output, batch, 32000, (64,))).item()
 
 
@@ -130,7 +130,7 @@ def test_the_holes_of_a_lossy_target_are_masked():
     spectrum = torch.fft.rfft(torch.randn(2, 1, 32000, generator=torch.manual_seed(0)))
     spectrum[..., 10000:12000] = 0
     wide = 0.1 * torch.fft.irfft(spectrum)
-    batch = Batch(wide[..., ::2], wide, torch.tensor([16000.0, 16000.0]), torch.tensor([True, False]))
+    batch = Minibatch(wide[..., ::2], wide, torch.tensor([16000.0, 16000.0]), torch.tensor([True, False]))
     mask = Comparison(wide, batch, 32000, (64,)).powers(512, 256).mask[:, 2:-2].mean(1)
     assert (mask[0, 11000 * 512 // 32000], mask[0, 14000 * 512 // 32000], mask[1].min()) == (0, 1, 1)
 

@@ -11,12 +11,12 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import bwe
-from bwe import sources
-from bwe.checkpoint import open_checkpoint, save_checkpoint
 from bwe.cli.train import main
 from bwe.export.pipeline import step_graph
-from bwe.export.tensorrt import build_engine
 from bwe.models import load_network
+from bwe.store import sources
+from bwe.store.checkpoint import open_checkpoint, save_checkpoint
+from bwe.targets.tensorrt import build_engine
 from tests.speech import snr_db, speech, write_corpus
 
 SHORT = [

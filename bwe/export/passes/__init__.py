@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 import onnx
 
-from bwe.export.graph import Graph
 from bwe.export.passes.caches import keys_by_row, share_histories
 from bwe.export.passes.constants import drop_neutral
-from bwe.export.passes.lower import lower
 from bwe.export.passes.shapes import merge_views, split_after_view
 from bwe.export.passes.simplify import simplify
+from bwe.export.passes.spelling import respell
+from bwe.graph.editable import Graph
 
 _OPTIMIZATIONS: tuple[Callable[[Graph], None], ...] = (
     drop_neutral,
@@ -25,7 +25,7 @@ _OPTIMIZATIONS: tuple[Callable[[Graph], None], ...] = (
 def finish(graph: Graph, optimize: bool) -> onnx.ModelProto:
     """Turn the rewrite's graph into the one that is written."""
     graph.infer_types()
-    lower(graph)
+    respell(graph)
     model = simplify(graph.to_proto(), plain=not optimize)
     if not optimize:
         return model

@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from bwe.contract import STATE_IN, STATE_OUT
-from bwe.export.graph import Graph, Node
+from bwe.graph.editable import Graph, Node
 
 
 @dataclass(frozen=True)

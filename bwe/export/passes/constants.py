@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from bwe.export.graph import Graph, Node
+from bwe.graph.editable import Graph, Node
 
 # For each operator, the constant that changes nothing and the inputs at which it may stand.
 _NEUTRAL = {"Add": (0, (0, 1)), "Sub": (0, (1,)), "Mul": (1, (0, 1)), "Div": (1, (1,))}

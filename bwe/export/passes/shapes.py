@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from bwe.export.graph import Graph, Node, Shape
+from bwe.graph.editable import Graph, Node, Shape
 
 ELEMENTWISE = (
     *("Abs", "Add", "Cast", "Clip", "Cos", "Div", "Elu", "Erf", "Exp", "LeakyRelu", "Log", "Max", "Min", "Mul"),

@@ -12,32 +12,32 @@ from dataclasses import replace
 import numpy as np
 
 from bwe.errors import BweError
-from bwe.export.graph import Node, ancestors
 from bwe.export.rewrite import positions
 from bwe.export.rewrite.band import MASKED, block, cut, plan, steady_hops
-from bwe.export.rewrite.context import Band, Context, Stream, Value
+from bwe.export.rewrite.context import Band, Context, Flow, Value
 from bwe.export.rewrite.history import after, arrival, delayed, filled, history, part, settled
 from bwe.export.rewrite.masks import find_site
 from bwe.export.rewrite.proof import TooFarError
+from bwe.graph.editable import Node, ancestors
 
 _MOVES = ("Pad", "Concat", "Slice", "Gather", "GatherElements", "Reshape")
 
 
-def _queries(ctx: Context, x: Stream, band: Band) -> Stream:
+def _queries(ctx: Context, x: Flow, band: Band) -> Flow:
     if x.delay > band.delay or x.steps != band.queries:
         raise ctx.refuse("one of its operands arrives after the attention has run", "Give all of them one look-ahead")
     return delayed(ctx, x, band.delay)
 
 
-def _keys(ctx: Context, x: Stream, band: Band) -> Stream:
+def _keys(ctx: Context, x: Flow, band: Band) -> Flow:
     if band.key_delay - x.delay + x.steps < band.width or x.steps != band.keys:
         raise ctx.refuse("its values arrive after its keys", "Give keys and values the same look-ahead")
     return part(ctx, history(ctx, x, band.key_delay - x.delay), 0, band.width)
 
 
 def result(
-    ctx: Context, name: str, sources: Sequence[Stream], band: Band, output: int = 0, key_axis: int | None = None
-) -> Stream:
+    ctx: Context, name: str, sources: Sequence[Flow], band: Band, output: int = 0, key_axis: int | None = None
+) -> Flow:
     """Describe an output that has both time axes, in the order that the scores among `sources` have them."""
     offline = ctx.node.outputs[output]
     axes, traced = ctx.trace.time_axes(offline), ctx.trace.values[offline]
@@ -51,7 +51,7 @@ def result(
     sizes = {query_axis: band.queries, key_axis: band.width}
     shape = tuple(sizes.get(axis, size) for axis, size in enumerate(traced.shape))
     memory, batch = max(x.memory for x in sources), ctx.trace.batch_axis(offline)
-    return Stream(name, shape, traced.dtype, query_axis, band.delay, memory, 1, batch, band=band, key_axis=key_axis)
+    return Flow(name, shape, traced.dtype, query_axis, band.delay, memory, 1, batch, band=band, key_axis=key_axis)
 
 
 def _landing(node: Node, operand: int, axis: int, rank: int) -> int:
@@ -65,7 +65,7 @@ def _landing(node: Node, operand: int, axis: int, rank: int) -> int:
     return tail.index(letter) - len(tail) if letter in tail else head.index(letter) - len(output)
 
 
-def scores(ctx: Context, node: Node) -> Stream:
+def scores(ctx: Context, node: Node) -> Flow:
     """A product of queries with keys, or with a table of relative positions."""
     trace, output = ctx.trace, node.outputs[0]
     site = find_site(ctx, output)
@@ -106,7 +106,7 @@ def scores(ctx: Context, node: Node) -> Stream:
         else:
             inputs.append(ctx.value(name))
     (name,) = ctx.emit(node.op, inputs, node.attrs)
-    found = result(ctx, name, [x for x in inputs if isinstance(x, Stream)], band, key_axis=key_axis + rank)
+    found = result(ctx, name, [x for x in inputs if isinstance(x, Flow)], band, key_axis=key_axis + rank)
     if not shifted:
         return found
     picked = ctx.graph.add("GatherElements", name, places.reshape(columns.shape).astype(np.int64), axis=key_axis)
@@ -166,7 +166,7 @@ def _by_distance(ctx: Context, name: str, band: Band, axis: int, used: np.ndarra
 
 def operands(ctx: Context, node: Node) -> list[Value | np.ndarray]:
     """The operands of an elementwise node that acts on scores."""
-    lead = next(x for x in map(ctx.values.get, node.inputs) if isinstance(x, Stream) and x.band)
+    lead = next(x for x in map(ctx.values.get, node.inputs) if isinstance(x, Flow) and x.band)
     assert lead.band and lead.key_axis is not None
     query_axis, key_axis = lead.axis - lead.rank, lead.key_axis - lead.rank
     inputs: list[Value | np.ndarray] = []
@@ -175,16 +175,16 @@ def operands(ctx: Context, node: Node) -> list[Value | np.ndarray]:
             inputs.append(block(ctx, name, lead.band, query_axis, key_axis))
         elif node.op == "Where" and ctx.trace.is_constant(name) and ctx.constant(name).dtype.kind == "f":
             inputs.append(np.maximum(ctx.constant(name), MASKED).astype(ctx.constant(name).dtype))
-        elif isinstance(x := ctx.value(name), Stream) and not x.band:
+        elif isinstance(x := ctx.value(name), Flow) and not x.band:
             inputs.append((_keys if x.axis - x.rank == key_axis else _queries)(ctx, settled(ctx, x), lead.band))
-        elif isinstance(x, Stream) and x.band != lead.band:
+        elif isinstance(x, Flow) and x.band != lead.band:
             raise ctx.refuse("it mixes the scores of two attentions", "Give each its own Softmax and values")
         else:
             inputs.append(x)
     return inputs
 
 
-def without_empty_slots(ctx: Context, x: Stream) -> Stream:
+def without_empty_slots(ctx: Context, x: Flow) -> Flow:
     """Mask the keys from before the stream began, since a key of zeros would still get weight."""
     band = x.band
     assert band and x.key_axis is not None
@@ -199,9 +199,9 @@ def without_empty_slots(ctx: Context, x: Stream) -> Stream:
     return replace(x, name=name)
 
 
-def weighted_sum(ctx: Context, node: Node) -> Stream:
+def weighted_sum(ctx: Context, node: Node) -> Flow:
     """The product of attention weights with values, which leaves one time axis."""
-    weights = next(x for x in map(ctx.values.get, node.inputs) if isinstance(x, Stream) and x.band)
+    weights = next(x for x in map(ctx.values.get, node.inputs) if isinstance(x, Flow) and x.band)
     band, trace = weights.band, ctx.trace
     assert band and weights.key_axis is not None
     inputs: list[Value | np.ndarray] = []
@@ -210,10 +210,10 @@ def weighted_sum(ctx: Context, node: Node) -> Stream:
         if x is None:
             axes = [axis - len(trace.shapes[name][0]) for axis in trace.time_axes(name)]
             inputs.append(block(ctx, name, band, axes[0], axes[-1]))
-        elif isinstance(x, Stream) and not x.band:
+        elif isinstance(x, Flow) and not x.band:
             # A weight of zero does not cancel a NaN from before the stream began.
             inputs.append(_keys(ctx, filled(ctx, settled(ctx, x), np.zeros((), x.dtype)), band))
         else:
             inputs.append(x)
     (name,) = ctx.emit(node.op, inputs, node.attrs)
-    return ctx.result(name, [x for x in inputs if isinstance(x, Stream)], band.queries, band.delay)
+    return ctx.result(name, [x for x in inputs if isinstance(x, Flow)], band.queries, band.delay)

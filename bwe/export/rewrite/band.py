@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bwe.export.rewrite.context import Band, Context, Stream
+from bwe.export.rewrite.context import Band, Context, Flow
 from bwe.export.rewrite.errors import HopError, NotStreamableError
 from bwe.export.rewrite.masks import BLOCKS_BELOW, MOST_MASK_ELEMENTS, WIDEST_PATTERN_STEPS, Masks, Site
 from bwe.export.rewrite.proof import POSITION, IrregularError
@@ -17,7 +17,7 @@ _LEAST_SEARCHED_STEPS = 256
 _ONE_BAND = "Make it depend only on the distance from query to key"
 
 
-def plan(ctx: Context, site: Site, query: Stream, key: Stream) -> Band:
+def plan(ctx: Context, site: Site, query: Flow, key: Flow) -> Band:
     """Find the band in the mask, and the least delay at which every query's keys have arrived."""
     window, softmax = ctx.options.attention_window, site.softmax
     fewest, most = sorted([query.steps, key.steps])

@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from bwe.contract import STATE_IN, STATE_OUT
-from bwe.export.graph import Graph, Node, Operand, Shape
 from bwe.export.rewrite import opset
 from bwe.export.rewrite.errors import HopError, NotStreamableError
 from bwe.export.rewrite.proof import Proof
 from bwe.export.rewrite.trace import Trace
+from bwe.graph.editable import Graph, Node, Operand, Shape
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Band:
 
 
 @dataclass(frozen=True, eq=False)
-class Stream:
+class Flow:
     """One hop of a tensor. On hop `h`, step `j` along `axis` is step `h * steps + j - delay` of the offline tensor.
 
     Steps before offline step 0 hold anything. A negative `delay` means that the first offline steps, which are
@@ -86,7 +86,7 @@ class Stream:
 
 
 # A tensor with no time axis is just its name.
-Value = Stream | str
+Value = Flow | str
 Rule = Callable[["Context", Node], Value | Sequence[Value | NotStreamableError]]
 SomeRule = TypeVar("SomeRule", bound=Rule)
 RULES: dict[str, Rule] = {}
@@ -126,13 +126,13 @@ class Context:
         self.node, self.graph.scope = node, node.name
         try:
             timed = any(
-                isinstance(self.values.get(name), Stream) or (name in self.trace.shapes and self.trace.time_axes(name))
+                isinstance(self.values.get(name), Flow) or (name in self.trace.shapes and self.trace.time_axes(name))
                 for name in (*node.inputs, *node.outputs)
             )
             if not timed:
                 return list(self.emit(node.op, [self.value(name) for name in node.inputs], node.attrs))
             found = RULES.get(node.op, RULES[ANY])(self, node)
-            return [found] if isinstance(found, Stream | str) else list(found)
+            return [found] if isinstance(found, Flow | str) else list(found)
         except (LookupError, ValueError, ArithmeticError) as error:
             reason = f"its rule does not cover this use of it ({type(error).__name__}: {error})"
             raise NotStreamableError(node, reason, "Write the step another way, or extend the rule") from error
@@ -159,10 +159,10 @@ class Context:
             raise found
         return found
 
-    def stream(self, name: str) -> Stream:
+    def stream(self, name: str) -> Flow:
         """An operand that a rule for time needs: one time axis, not merged with another."""
         found = self.value(name) if self.trace.is_data(name) or name in self.values else None
-        if not isinstance(found, Stream):
+        if not isinstance(found, Flow):
             raise self.refuse(f"its operand {name!r} is not a signal", "Give the signal as its first input")
         return found
 
@@ -189,7 +189,7 @@ class Context:
     def emit(self, op: str, operands: Sequence[Value | Operand], attrs: dict[str, Any]) -> list[str]:
         """Add the node that stands for the current one, under its names, and return its outputs."""
         graph = self.graph
-        inputs = [graph.operand(item.name if isinstance(item, Stream) else item) for item in operands]
+        inputs = [graph.operand(item.name if isinstance(item, Flow) else item) for item in operands]
         outputs = [name and graph.fresh(name) for name in self.node.outputs]
         node = Node(op, inputs, outputs, attrs, self.node.name)
         graph.nodes.append(opset.conform(node, graph.constants))
@@ -198,7 +198,7 @@ class Context:
 
     def result(
         self, name: str, sources: Sequence[Value], steps: int, delay: int, *, output: int = 0, outer: int = 1
-    ) -> Stream:
+    ) -> Flow:
         """Describe the step tensor `name`, computed from `sources`, as an output of the current node."""
         offline = self.node.outputs[output]
         axes = self.trace.time_axes(offline)
@@ -208,13 +208,13 @@ class Context:
         (axis,), traced = axes, self.trace.values[offline]
         if delay < 0 and (outer > 1 or traced.shape[axis] < -delay):
             raise self.refuse("its padding cannot be kept as state", "Pad directly before the convolution")
-        return Stream(
+        return Flow(
             name,
             (*traced.shape[:axis], steps * outer, *traced.shape[axis + 1 :]),
             traced.dtype,
             axis,
             delay,
-            max((source.memory for source in sources if isinstance(source, Stream)), default=0),
+            max((source.memory for source in sources if isinstance(source, Flow)), default=0),
             outer,
             self.trace.batch_axis(offline),
             # Nothing before the first hop depends on the input, so the trace shows what it always is.

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from bwe.export.graph import Node
-from bwe.export.rewrite.context import Context, Stream, Value, rule
+from bwe.export.rewrite.context import Context, Flow, Value, rule
 from bwe.export.rewrite.crop import steady
 from bwe.export.rewrite.frames import require_other_axes, within_frames
 from bwe.export.rewrite.history import history, opening, padded, require_plain_time, settled, windows
+from bwe.graph.editable import Node
 
 
 @dataclass
@@ -40,7 +40,7 @@ class Window:
         return {**self.attrs, "pads": pads}
 
 
-def _window(ctx: Context, node: Node, x: Stream) -> Window:
+def _window(ctx: Context, node: Node, x: Flow) -> Window:
     require_plain_time(ctx, x)
     if x.axis == 1:
         require_other_axes(ctx, x, [1])
@@ -68,7 +68,7 @@ def _window(ctx: Context, node: Node, x: Stream) -> Window:
 
 def _weights(ctx: Context, node: Node) -> list[Value]:
     weights = [ctx.value(name) for name in node.inputs[1:]]
-    if any(isinstance(weight, Stream) for weight in weights):
+    if any(isinstance(weight, Flow) for weight in weights):
         raise ctx.refuse("its kernel is as long as the input", "Use a kernel of fixed length")
     return weights
 
@@ -97,7 +97,7 @@ def slide(ctx: Context, node: Node) -> Value | list[Value]:
     return result
 
 
-def _without_padding_in_the_mean(ctx: Context, mean: Stream, window: Window) -> Stream:
+def _without_padding_in_the_mean(ctx: Context, mean: Flow, window: Window) -> Flow:
     hops = -(-(mean.delay + -(-window.before // window.stride)) // mean.steps) + 1
     starts = (np.arange(hops * mean.steps) - mean.delay) * window.stride - window.before
     gains = window.extent / np.clip(starts + window.extent, 1, window.extent)
@@ -113,7 +113,7 @@ def spread(ctx: Context, node: Node) -> Value | list[Value]:
     return _overlap_add(ctx, x, _window(ctx, node, x), _weights(ctx, node))
 
 
-def _overlap_add(ctx: Context, x: Stream, window: Window, weights: list[Value]) -> Stream:
+def _overlap_add(ctx: Context, x: Flow, window: Window, weights: list[Value]) -> Flow:
     """Recompute the overlap from past inputs rather than storing it, which adds the bias once."""
     stride, extent = window.stride, window.extent
     x = settled(ctx, x) if x.edge else x

@@ -8,17 +8,17 @@ from fractions import Fraction
 
 import numpy as np
 
-from bwe.export.graph import Node
-from bwe.export.rewrite.context import Context, Stream, Value, rule
+from bwe.export.rewrite.context import Context, Flow, Value, rule
 from bwe.export.rewrite.errors import NotStreamableError
 from bwe.export.rewrite.frames import same_steps, within_frames
 from bwe.export.rewrite.history import aligned, edge_padded, padded, require_plain_time, settled, windows
 from bwe.export.rewrite.proof import OPEN_END
+from bwe.graph.editable import Node
 
 _COPIES = ("Concat", "Expand", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Tile", "Transpose", "Unsqueeze")
 
 
-def cropped(ctx: Context, x: Stream, steps: int) -> Stream:
+def cropped(ctx: Context, x: Flow, steps: int) -> Flow:
     """`x` without its first `steps` steps."""
     if steps == 0:
         return x
@@ -36,7 +36,7 @@ def steady(ctx: Context, values: list[int], what: str) -> int:
     return values[0]
 
 
-def _described(ctx: Context, name: str, x: Stream, output: int = 0) -> Stream:
+def _described(ctx: Context, name: str, x: Flow, output: int = 0) -> Flow:
     """The output of a node that changed other axes of `x`, and whose change to time `x` already has."""
     return ctx.result(name, [x], x.steps, x.delay, output=output, outer=x.outer)
 
@@ -124,7 +124,7 @@ def slice_(ctx: Context, node: Node) -> Value | list[Value]:
     return ctx.result(name, [x], steps, delay, outer=x.outer)
 
 
-def _skewed(ctx: Context, node: Node, x: Stream, from_the_start: bool) -> Stream:
+def _skewed(ctx: Context, node: Node, x: Flow, from_the_start: bool) -> Flow:
     """TensorFlow's overlap-add lays padded rows end to end and trims the whole, which starts each row later."""
     before, after = (np.array(ctx.trace.shapes[name]) for name in (node.inputs[0], node.outputs[0]))
     lag, uneven = divmod(steady(ctx, (before - after)[:, x.axis].tolist(), "what it trims"), x.outer)

@@ -12,9 +12,8 @@ import onnx
 
 from bwe.contract import Signal
 from bwe.errors import BweError
-from bwe.export.graph import Graph, Node, ancestors
 from bwe.export.rewrite import opset
-from bwe.export.rewrite.context import Context, Options, Stream
+from bwe.export.rewrite.context import Context, Flow, Options
 from bwe.export.rewrite.errors import HopError, NotStreamableError
 from bwe.export.rewrite.frames import operands
 from bwe.export.rewrite.history import filled, settled
@@ -23,6 +22,7 @@ from bwe.export.rewrite.probing import trace
 from bwe.export.rewrite.proof import require_known_lengths
 from bwe.export.rewrite.signals import NO_TIME_AXIS, Input, read_inputs
 from bwe.export.rewrite.trace import Offline
+from bwe.graph.editable import Graph, Node, ancestors
 
 LONGEST_HOP = 2**17
 _GROWTH_TOLERANCE = 0.25  # a length may be rounded up to some multiple
@@ -42,7 +42,7 @@ class Rewritten:
     noise: Sequence[Input]  # makes input for them
     unit_hops: int  # they run at two or more times this many hops
     windowed: list[tuple[Node, int, int]]
-    streams: list[tuple[Node, str, Stream]]  # each offline tensor with time: its node, its name and what it became
+    streams: list[tuple[Node, str, Flow]]  # each offline tensor with time: its node, its name and what it became
 
 
 def rewrite(model: onnx.ModelProto, options: Options) -> Rewritten:
@@ -162,7 +162,7 @@ def _walk(offline: Offline, inputs: Sequence[Input], options: Options) -> Contex
         ctx.graph.types[spec.name] = spec.dtype, shape
         batch = traced.batch_axis(spec.name)
         ctx.values[spec.name] = (
-            spec.name if spec.axis is None else Stream(spec.name, shape, spec.dtype, spec.axis, batch=batch)
+            spec.name if spec.axis is None else Flow(spec.name, shape, spec.dtype, spec.axis, batch=batch)
         )
     computed = offline.producers.keys() - offline.sources.keys()
     needed = [offline.nodes[position] for position in ancestors(offline.nodes, offline.outputs, computed)[0]]
@@ -184,9 +184,9 @@ def _walk(offline: Offline, inputs: Sequence[Input], options: Options) -> Contex
     return ctx
 
 
-def _streams(ctx: Context) -> list[tuple[Node, str, Stream]]:
+def _streams(ctx: Context) -> list[tuple[Node, str, Flow]]:
     made = ((node, name, ctx.values.get(name)) for node in ctx.trace.offline.nodes for name in node.outputs)
-    return [(node, name, x) for node, name, x in made if isinstance(x, Stream) and name in ctx.trace.shapes]
+    return [(node, name, x) for node, name, x in made if isinstance(x, Flow) and name in ctx.trace.shapes]
 
 
 def _finish(ctx: Context, given: onnx.ModelProto) -> Rewritten:
@@ -196,7 +196,7 @@ def _finish(ctx: Context, given: onnx.ModelProto) -> Rewritten:
     for name in traced.offline.outputs:
         ctx.node = traced.offline.producers.get(name, ctx.node)
         (x,) = operands(ctx, [name])
-        if isinstance(x, Stream):
+        if isinstance(x, Flow):
             if x.band or x.outer > 1:
                 raise ctx.refuse(f"the output {name!r} has no plain time axis", "Leave it out of the graph")
             x = settled(ctx, x)
@@ -207,7 +207,7 @@ def _finish(ctx: Context, given: onnx.ModelProto) -> Rewritten:
             signals[name], graph.types[name] = Signal(None, 0), (traced.values[name].dtype, traced.shapes[name][0])
         if ctx.streams > 1 and (traced.batch_axis(name) != 0 or graph.types[name][1][0] != ctx.streams):
             raise ctx.refuse(f"the output {name!r} does not start with the batch", "Export one stream")
-        source = x.name if isinstance(x, Stream) else x
+        source = x.name if isinstance(x, Flow) else x
         graph.nodes.append(Node("Identity", [source], [name], name=graph.fresh(f"{name}/output")))
         ctx.rewritten.append(replace(ctx.node, op="Identity", inputs=[name]))
     for node in ctx.rewritten:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bwe.errors import BweError
-from bwe.export.graph import Node
+from bwe.graph.editable import Node
 
 
 class NotStreamableError(BweError):

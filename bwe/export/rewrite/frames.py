@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from bwe.export.graph import Node, Operand
 from bwe.export.rewrite import attention, positions
-from bwe.export.rewrite.context import ANY, Context, Stream, Value, rule
+from bwe.export.rewrite.context import ANY, Context, Flow, Value, rule
 from bwe.export.rewrite.history import aligned
+from bwe.graph.editable import Node, Operand
 
 _REDUCTIONS = ("Mean", "Sum", "Max", "Min", "Prod", "L1", "L2", "LogSum", "LogSumExp", "SumSquare")
 # The default of each operator's `axis` attribute.
@@ -22,7 +22,7 @@ def operands(ctx: Context, names: Sequence[str]) -> list[Value]:
     trace = ctx.trace
     generated = [n for n in names if n and not trace.is_data(n) and n not in ctx.values and trace.time_axes(n)]
     values = {name: ctx.value(name) for name in names if name not in generated}
-    streams = {name: value for name, value in values.items() if isinstance(value, Stream)}
+    streams = {name: value for name, value in values.items() if isinstance(value, Flow)}
     # Padding stays ahead of the first hop only while it is the same for every input.
     settle = bool(generated) or any(trace.is_data(name) for name in values.keys() - streams.keys())
     branches = aligned(ctx, list(streams.values()), settle) if streams else []
@@ -33,10 +33,10 @@ def operands(ctx: Context, names: Sequence[str]) -> list[Value]:
 
 
 def same_steps(
-    ctx: Context, op: str, inputs: Sequence[Value | Operand], attrs: dict[str, Any], lead: Stream | None = None
+    ctx: Context, op: str, inputs: Sequence[Value | Operand], attrs: dict[str, Any], lead: Flow | None = None
 ) -> list[Value]:
     """Emit a node whose outputs keep the steps and the delay of `lead`, or of its first signal."""
-    streams = [item for item in inputs if isinstance(item, Stream)]
+    streams = [item for item in inputs if isinstance(item, Flow)]
     lead = lead or max(streams, key=lambda x: (x.band is not None, x.outer))
     results: list[Value] = []
     for index, name in enumerate(ctx.emit(op, inputs, attrs)):
@@ -49,10 +49,10 @@ def same_steps(
 
 @rule(ANY)
 def within_frames(ctx: Context, node: Node) -> list[Value]:
-    if any(isinstance(x, Stream) and x.band for x in map(ctx.values.get, node.inputs)):
+    if any(isinstance(x, Flow) and x.band for x in map(ctx.values.get, node.inputs)):
         return same_steps(ctx, node.op, attention.operands(ctx, node), node.attrs)
     inputs = operands(ctx, node.inputs)
-    if not any(isinstance(item, Stream) for item in inputs):
+    if not any(isinstance(item, Flow) for item in inputs):
         raise ctx.refuse("the length of its output depends on that of the whole input", "Take it out of the graph")
     return same_steps(ctx, node.op, inputs, node.attrs)
 
@@ -74,7 +74,7 @@ def _mixed_axes(ctx: Context, node: Node, rank: int) -> Sequence[int]:
     return axes or ([] if node.attrs.get("noop_with_empty_axes") else range(rank))
 
 
-def require_other_axes(ctx: Context, x: Stream, axes: Sequence[int]) -> None:
+def require_other_axes(ctx: Context, x: Flow, axes: Sequence[int]) -> None:
     if {x.axis, x.key_axis} & {axis % x.rank for axis in axes}:
         raise ctx.refuse(
             "it works over all of time, so every output depends on the end of the input",
@@ -105,7 +105,7 @@ def softmax(ctx: Context, node: Node) -> list[Value]:
 
 @rule("MatMul", "Einsum", "Gemm")
 def product(ctx: Context, node: Node) -> Value | list[Value]:
-    paired = [isinstance(x, Stream) and x.band is not None for x in map(ctx.values.get, node.inputs)]
+    paired = [isinstance(x, Flow) and x.band is not None for x in map(ctx.values.get, node.inputs)]
     pairs_steps = len(ctx.trace.time_axes(node.outputs[0])) == 2
     if pairs_steps and not any(paired):
         return attention.scores(ctx, node)

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from bwe.export.graph import Shape
-from bwe.export.rewrite.context import Context, Stream
+from bwe.export.rewrite.context import Context, Flow
+from bwe.graph.editable import Shape
 
 _LAST_COUNT = np.iinfo(np.int32).max - 1
 # How far the self-check follows a table. Offline attention would not fit in memory to the end of a long one.
@@ -52,7 +52,7 @@ def arrival(steps_per_hop: int, length: int, delay: int) -> np.ndarray:
     return -((np.arange(length) - delay) // steps_per_hop)
 
 
-def filled(ctx: Context, x: Stream, fill: np.ndarray) -> Stream:
+def filled(ctx: Context, x: Flow, fill: np.ndarray) -> Flow:
     """`x`, with `fill` in the steps that come before offline step 0."""
     if x.delay <= 0:
         return x
@@ -60,7 +60,7 @@ def filled(ctx: Context, x: Stream, fill: np.ndarray) -> Stream:
     return replace(x, name=ctx.graph.add("Where", real, x.name, fill))
 
 
-def padded(ctx: Context, x: Stream, steps: int, fill: np.ndarray | float) -> Stream:
+def padded(ctx: Context, x: Flow, steps: int, fill: np.ndarray | float) -> Flow:
     """`x` with `steps` steps of `fill` in front. They cost nothing until a history needs them."""
     if steps == 0:
         return x
@@ -79,7 +79,7 @@ def padded(ctx: Context, x: Stream, steps: int, fill: np.ndarray | float) -> Str
     return replace(x, delay=x.delay - steps, prefix=np.concatenate(parts, x.axis))
 
 
-def edge_padded(ctx: Context, x: Stream, steps: int) -> Stream:
+def edge_padded(ctx: Context, x: Flow, steps: int) -> Flow:
     """`x` with its first step repeated `steps` more times in front."""
     if steps == 0:
         return x
@@ -88,14 +88,14 @@ def edge_padded(ctx: Context, x: Stream, steps: int) -> Stream:
     return replace(x, delay=x.delay - steps, edge=x.edge + steps, prefix=None)
 
 
-def require_plain_time(ctx: Context, x: Stream) -> None:
+def require_plain_time(ctx: Context, x: Flow) -> None:
     if x.outer > 1 or x.band:
         raise ctx.refuse(
             "it moves along an axis in which time is mixed with something else", "Give time an axis of its own first"
         )
 
 
-def history(ctx: Context, x: Stream, steps: int) -> Stream:
+def history(ctx: Context, x: Flow, steps: int) -> Flow:
     """`x` with the `steps` steps before this hop in front. The result is longer than a hop."""
     if steps == 0:
         return x
@@ -138,7 +138,7 @@ def _compact(values: np.ndarray) -> np.ndarray:
     return values
 
 
-def part(ctx: Context, x: Stream, start: int, steps: int) -> Stream:
+def part(ctx: Context, x: Flow, start: int, steps: int) -> Flow:
     """`steps` of this hop's steps, from `start`."""
     if start == 0 and steps == x.steps:
         return x
@@ -146,7 +146,7 @@ def part(ctx: Context, x: Stream, start: int, steps: int) -> Stream:
     return replace(x, name=name, shape=x.shape_of(steps), delay=x.delay - start)
 
 
-def delayed(ctx: Context, x: Stream, delay: int) -> Stream:
+def delayed(ctx: Context, x: Flow, delay: int) -> Flow:
     """`x`, held back until its delay is `delay`."""
     if delay == x.delay:
         return x
@@ -159,16 +159,16 @@ def delayed(ctx: Context, x: Stream, delay: int) -> Stream:
     return replace(x, name=ctx.graph.add("Reshape", late.name, x.shape), delay=delay, memory=late.memory)
 
 
-def earliest(x: Stream) -> int:
+def earliest(x: Flow) -> int:
     """The least delay at which every step of `x`, padding included, is in some hop."""
     return x.delay + x.edge if x.edge else max(x.delay, 0)
 
 
-def settled(ctx: Context, x: Stream) -> Stream:
+def settled(ctx: Context, x: Flow) -> Flow:
     return delayed(ctx, x, earliest(x))
 
 
-def aligned(ctx: Context, branches: Sequence[Stream], settle: bool = False) -> list[Stream]:
+def aligned(ctx: Context, branches: Sequence[Flow], settle: bool = False) -> list[Flow]:
     """The branches, each held back to the delay of the latest."""
     if len({(x.steps, x.outer) for x in branches}) > 1:
         raise ctx.refuse("its inputs advance at different rates", "Resample one of them to the other's rate")
@@ -176,7 +176,7 @@ def aligned(ctx: Context, branches: Sequence[Stream], settle: bool = False) -> l
     return [delayed(ctx, x, delay) for x in branches]
 
 
-def windows(ctx: Context, x: Stream, extent: int, stride: int) -> tuple[Stream, int]:
+def windows(ctx: Context, x: Flow, extent: int, stride: int) -> tuple[Flow, int]:
     """What a window of `extent` steps, moved by `stride`, must cover on one hop, and the delay of its results.
 
     The first window starts at offline step 0, and each ends as soon as its last step has arrived.

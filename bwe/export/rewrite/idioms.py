@@ -8,10 +8,10 @@ from dataclasses import replace
 import onnx
 from onnx import helper
 
-from bwe.export.graph import Node
 from bwe.export.rewrite.opset import prepare
 from bwe.export.rewrite.proof import Proof, require_known_lengths
 from bwe.export.rewrite.trace import Trace
+from bwe.graph.editable import Node
 
 _VIEWS = ("Reshape", "Squeeze", "Unsqueeze")
 

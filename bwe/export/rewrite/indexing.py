@@ -7,13 +7,13 @@ from fractions import Fraction
 
 import numpy as np
 
-from bwe.export.graph import Node
 from bwe.export.rewrite import positions
-from bwe.export.rewrite.context import Context, Stream, Value, rule
+from bwe.export.rewrite.context import Context, Flow, Value, rule
 from bwe.export.rewrite.crop import cropped
 from bwe.export.rewrite.errors import NotStreamableError
 from bwe.export.rewrite.frames import operands, require_other_axes, same_steps, within_frames
 from bwe.export.rewrite.history import after, aligned, arrival, padded, require_plain_time, windows
+from bwe.graph.editable import Node
 
 
 def _uneven(ctx: Context) -> NotStreamableError:
@@ -86,7 +86,7 @@ def _advance(rows: np.ndarray, period: int, is_time: np.ndarray) -> int | None:
 def elementwise_index(ctx: Context, node: Node) -> list[Value]:
     if ctx.trace.time_axes(node.inputs[0]):
         (x,) = operands(ctx, node.inputs[:1])
-        assert isinstance(x, Stream)
+        assert isinstance(x, Flow)
         require_other_axes(ctx, x, [node.attrs.get("axis", 0)])
     return within_frames(ctx, node)
 
@@ -109,7 +109,7 @@ def scatter(ctx: Context, node: Node) -> Value | list[Value]:
     require_plain_time(ctx, old)
     local = np.stack([rows[0] + is_time * (step - start) for step in range(old.steps)], axis)
     (result,) = same_steps(ctx, node.op, [old, local, new], node.attrs, old)
-    assert isinstance(result, Stream)
+    assert isinstance(result, Flow)
     if start == 0:
         return result
     reached = after(ctx, old.along(arrival(old.steps, old.steps, old.delay + start)), old.shape, old.batch)

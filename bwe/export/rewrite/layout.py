@@ -6,14 +6,14 @@ import math
 from dataclasses import replace
 from fractions import Fraction
 
-from bwe.export.graph import Node
 from bwe.export.rewrite import attention
-from bwe.export.rewrite.context import Context, Stream, Value, rule
+from bwe.export.rewrite.context import Context, Flow, Value, rule
 from bwe.export.rewrite.frames import same_steps, within_frames
 from bwe.export.rewrite.history import delayed, earliest, require_plain_time, settled
+from bwe.graph.editable import Node
 
 
-def _keep_edge(x: Stream, result: Stream) -> Stream:
+def _keep_edge(x: Flow, result: Flow) -> Flow:
     return replace(result, edge=x.edge, prefix=None) if x.edge else result
 
 
@@ -32,7 +32,7 @@ def transpose(ctx: Context, node: Node) -> Value:
     return _keep_edge(x, ctx.result(name, [x], x.steps, x.delay, outer=x.outer))
 
 
-def _rescaled(ctx: Context, x: Stream, ratio: Fraction, settle: bool = False) -> tuple[Stream, int, int]:
+def _rescaled(ctx: Context, x: Flow, ratio: Fraction, settle: bool = False) -> tuple[Flow, int, int]:
     """`x`, held back to a whole step of a result with `ratio` times its steps; and the result's steps and delay."""
     steps = ctx.whole(x.steps * ratio)
     least = earliest(x) if settle or (x.edge and ratio != 1) else x.delay
@@ -80,9 +80,9 @@ def repeat(ctx: Context, node: Node) -> Value | list[Value]:
     before = (1,) * (len(after) - len(before)) + before
     axes = ctx.trace.time_axes(output)
     counts = [new // old for old, new in zip(before, after, strict=True)]
-    if len(axes) != 1 or (counts[axes[0]] if isinstance(x, Stream) else before[axes[0]]) != 1:
+    if len(axes) != 1 or (counts[axes[0]] if isinstance(x, Flow) else before[axes[0]]) != 1:
         raise ctx.refuse("it repeats the whole signal", "Repeat each step instead, with Resize")
-    if isinstance(x, Stream):
+    if isinstance(x, Flow):
         return same_steps(ctx, node.op, [settled(ctx, x) if x.edge else x, counts], {})
     counts[axes[0]] = ctx.growth(output, axes[0])
     return ctx.result(ctx.emit(node.op, [x, counts], {})[0], [], counts[axes[0]], 0)

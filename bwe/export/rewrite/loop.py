@@ -10,12 +10,12 @@ from dataclasses import replace
 
 from onnx import numpy_helper
 
-from bwe.export.graph import Node, ancestors
 from bwe.export.rewrite import opset
 from bwe.export.rewrite.context import Context, Value, rule
 from bwe.export.rewrite.errors import NotStreamableError
 from bwe.export.rewrite.history import after, aligned, require_plain_time
 from bwe.export.rewrite.proof import OPEN_END
+from bwe.graph.editable import Node, ancestors
 
 _COPIES = ("Identity", "Cast", "Squeeze", "Unsqueeze")
 

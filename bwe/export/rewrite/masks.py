@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bwe.export.graph import Node
 from bwe.export.rewrite.context import Context
 from bwe.export.rewrite.errors import NotStreamableError
 from bwe.export.rewrite.proof import Course, IrregularError, joined
+from bwe.graph.editable import Node
 
 BLOCKS_BELOW = -9e3
 MOST_MASK_ELEMENTS = 2**29

@@ -11,8 +11,8 @@ import onnx
 from onnx import helper, inliner, version_converter
 
 from bwe.errors import BweError
-from bwe.export.graph import OPSET, Node
 from bwe.export.rewrite.errors import NotStreamableError
+from bwe.graph.editable import OPSET, Node
 
 # ONNX Runtime lags behind the onnx package, which stamps its newest versions on whatever it makes. Later opsets add
 # only types and options to the operators that are left once the newer ones are spelt out.

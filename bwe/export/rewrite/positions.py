@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bwe.export.rewrite.context import Context, Stream
+from bwe.export.rewrite.context import Context, Flow
 from bwe.export.rewrite.errors import NotStreamableError
 from bwe.export.rewrite.history import hop_count, opening
 from bwe.export.rewrite.proof import IrregularError
@@ -23,14 +23,14 @@ _SMALL_TABLE_ELEMENTS = 2**16
 _TURN = 2**30
 
 
-def generate(ctx: Context, name: str, delay: int) -> Stream:
+def generate(ctx: Context, name: str, delay: int) -> Flow:
     """The position tensor `name` as a stream that lags by `delay`."""
     if ("position", name, delay) not in ctx.shared:
         ctx.shared["position", name, delay] = _generate(ctx, name, delay)
     return ctx.shared["position", name, delay]
 
 
-def _generate(ctx: Context, name: str, delay: int) -> Stream:
+def _generate(ctx: Context, name: str, delay: int) -> Flow:
     trace, course = ctx.trace, ctx.proof.course(name)
     if len(trace.time_axes(name)) != 1:
         raise ctx.refuse(f"{name!r} relates every time step to every other", "Use such a matrix only to mask attention")
@@ -47,17 +47,17 @@ def _generate(ctx: Context, name: str, delay: int) -> Stream:
         raise
 
 
-def _from_values(ctx: Context, name: str, delay: int) -> Stream | None:
+def _from_values(ctx: Context, name: str, delay: int) -> Flow | None:
     trace, graph = ctx.trace, ctx.graph
     (axis,), node = trace.time_axes(name), trace.offline.producers[name]
     steps, rows, like = ctx.growth(name, axis), first_steps(ctx, name), trace.values[name]
     shape = (*like.shape[:axis], steps, *like.shape[axis + 1 :])
     times = (np.arange(steps) - delay).reshape(-1, *[1] * (like.ndim - 1))
 
-    def stream(source: str) -> Stream:
-        return Stream(source, shape, like.dtype, axis, delay, batch=trace.batch_axis(name))
+    def stream(source: str) -> Flow:
+        return Flow(source, shape, like.dtype, axis, delay, batch=trace.batch_axis(name))
 
-    def wave(op: str, start: np.ndarray, pace: np.ndarray) -> Stream:
+    def wave(op: str, start: np.ndarray, pace: np.ndarray) -> Flow:
         offsets = np.moveaxis((start + pace * times) % (2 * np.pi), 0, axis).astype(like.dtype)
         phase = _phase(ctx, np.expand_dims(pace * steps, axis), like.dtype)
         return stream(graph.add(op, graph.add("Add", phase, offsets)))
@@ -216,7 +216,7 @@ def _sinusoids(ctx: Context, name: str, rows: np.ndarray) -> tuple[np.ndarray, n
     return np.where(is_sine, 0, np.pi / 2).reshape(rows.shape[1:]), paces.reshape(rows.shape[1:])
 
 
-def _from_operands(ctx: Context, name: str, delay: int) -> Stream:
+def _from_operands(ctx: Context, name: str, delay: int) -> Flow:
     """Stream the node that computes `name` as if its own position operands were signals."""
     trace, node = ctx.trace, ctx.trace.offline.producers[name]
     timed = {operand: generate(ctx, operand, delay) for operand in node.inputs if operand and trace.time_axes(operand)}
@@ -230,7 +230,7 @@ def _from_operands(ctx: Context, name: str, delay: int) -> Stream:
         ctx.values.update(before)
     if isinstance(found, NotStreamableError):
         raise found
-    if not isinstance(found, Stream) or found.delay != delay:
+    if not isinstance(found, Flow) or found.delay != delay:
         raise ctx.refuse(f"it cannot tell how {name!r} goes on in time", "Compute it from arange, step by step")
     ctx.rewritten.append(node)
     return found

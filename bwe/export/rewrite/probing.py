@@ -13,9 +13,9 @@ from dataclasses import replace
 from itertools import accumulate
 
 from bwe.errors import BweError
-from bwe.export.graph import Node, Shape
 from bwe.export.rewrite.signals import Input
 from bwe.export.rewrite.trace import Offline, Trace
+from bwe.graph.editable import Node, Shape
 
 _LONGEST_PROBE_STEPS = 2**20
 _LONGEST_PERIOD_STEPS = 4096

@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from bwe.export.graph import Node
 from bwe.export.rewrite.context import Context, Value, rule
 from bwe.export.rewrite.errors import NotStreamableError
 from bwe.export.rewrite.frames import within_frames
 from bwe.export.rewrite.history import after, filled, part, require_plain_time, settled
+from bwe.graph.editable import Node
 
 
 def _backward(ctx: Context) -> NotStreamableError:

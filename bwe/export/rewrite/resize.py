@@ -7,9 +7,9 @@ from fractions import Fraction
 
 import numpy as np
 
-from bwe.export.graph import Node, Operand, ancestors
 from bwe.export.rewrite.context import Context, Value, rule
 from bwe.export.rewrite.history import edge_padded, part, require_plain_time, settled, windows
+from bwe.graph.editable import Node, Operand, ancestors
 
 _LONGEST_PERIOD_STEPS = 4096
 _HALF = Fraction(1, 2)

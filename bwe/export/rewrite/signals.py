@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 
 from bwe.errors import BweError
-from bwe.export.graph import Shape
+from bwe.graph.editable import Shape
 
 NO_TIME_AXIS = (
     "no input has a dynamic time axis, so the graph has a fixed length or already has state; export the offline model "

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from bwe.contract import STATE_IN, STATE_OUT
 from bwe.errors import BweError
-from bwe.export.graph import Graph, Node
 from bwe.export.rewrite.driver import Rewritten
+from bwe.graph.editable import Graph, Node
 
 _MOST_NODES = 20_000
 

@@ -16,9 +16,9 @@ import onnxruntime as ort
 from onnx import helper, numpy_helper
 
 from bwe.errors import BweError
-from bwe.export.graph import Node, Shape, ancestors
 from bwe.export.rewrite.signals import Input
-from bwe.export.sessions import Values, literal_session, run_quietly
+from bwe.graph.editable import Node, Shape, ancestors
+from bwe.graph.sessions import Values, literal_session, run_quietly
 
 MEASURES = ("Shape", "Size")
 # When one of these turns a growing tensor into a fixed one, the input was shorter than a stride.

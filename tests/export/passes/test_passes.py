@@ -5,9 +5,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from bwe.export.passes import ort
 from bwe.export.pipeline import export_stream
 from bwe.runtime.onnx import OnnxBackend
+from bwe.targets import ort
 from tests.export.graphs import Builder, assert_streams, contract, drive, noise, zero_state
 from tests.export.rewrite.test_random_graphs import random_graph
 from tests.speech import snr_db

@@ -11,9 +11,9 @@ from itertools import combinations
 
 import numpy as np
 
-from bwe.export.graph import Node
 from bwe.export.rewrite.proof.course import EVERYWHERE, Course, IrregularError, Pair, joined
 from bwe.export.rewrite.proof.induction import LEMMAS, Lemma, Proof, Sample
+from bwe.graph.editable import Node
 
 ZERO: Pair = np.zeros(()), np.zeros(())
 _FUNCTIONS = """

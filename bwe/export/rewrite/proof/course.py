@@ -17,7 +17,7 @@ from itertools import combinations
 
 import numpy as np
 
-from bwe.export.graph import Node
+from bwe.graph.editable import Node
 
 POSITION, LAG = "position", "lag"  # the kinds of gap; the length counts as a position
 EVERYWHERE = frozenset([POSITION, LAG])

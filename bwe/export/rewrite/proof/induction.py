@@ -15,10 +15,10 @@ from functools import cache
 import numpy as np
 
 from bwe.errors import BweError
-from bwe.export.graph import Node, ancestors
 from bwe.export.rewrite.proof.course import EVERYWHERE, Course, IrregularError, Pair, Ruler, joined
 from bwe.export.rewrite.trace import MEASURES, Trace
-from bwe.export.sessions import Values
+from bwe.graph.editable import Node, ancestors
+from bwe.graph.sessions import Values
 
 # The operands that give sizes or bounds, and no values.
 SIZING = {

@@ -11,12 +11,12 @@ import math
 import numpy as np
 
 from bwe.errors import BweError
-from bwe.export.graph import Node
 from bwe.export.rewrite.errors import NotStreamableError
 from bwe.export.rewrite.proof.course import Course
 from bwe.export.rewrite.proof.induction import SIZING, Proof, TooFarError
 from bwe.export.rewrite.proof.moves import OPEN_END
 from bwe.export.rewrite.trace import Trace
+from bwe.graph.editable import Node
 
 _MOST_LENGTHS_IN_A_PERIOD = 1024
 _REMEDY = "Make it a constant, or a fixed multiple of the length"

@@ -9,7 +9,6 @@ from fractions import Fraction
 
 import numpy as np
 
-from bwe.export.graph import Node
 from bwe.export.rewrite.proof.arithmetic import (
     STEP_BY_STEP,
     ZERO,
@@ -23,6 +22,7 @@ from bwe.export.rewrite.proof.arithmetic import (
 )
 from bwe.export.rewrite.proof.course import EVERYWHERE, LAG, Course, joined
 from bwe.export.rewrite.proof.induction import LEMMAS, Proof, Sample
+from bwe.graph.editable import Node
 
 OPEN_END = 10**8  # exporters write "to the end" as 10**9 or more
 

@@ -1,0 +1,1 @@
+"""Speech for training and scoring: corpora, codecs, and the lines that narrow it."""

@@ -1,7 +1,0 @@
-"""The C generator: any step graph as tuned C, for the native backend or as a CMake project."""
-
-from bwe.export.c.library import build_library
-from bwe.export.c.project import Project, write_project
-from bwe.export.c.target import CPUS
-
-__all__ = ["CPUS", "Project", "build_library", "write_project"]

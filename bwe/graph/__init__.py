@@ -1,0 +1,1 @@
+"""The one editable graph, which every stage after the rewrite shares."""

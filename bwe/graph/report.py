@@ -1,0 +1,78 @@
+"""What a step graph says about itself: its contract, and what its export found out."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import asdict, dataclass
+
+import onnx
+
+from bwe.contract import METADATA_KEY, STATE_IN, Contract, Signal
+from bwe.errors import BweError
+from bwe.graph.editable import declared
+
+REPORT_KEY = "bwe.export"
+
+
+@dataclass(frozen=True)
+class Report:
+    """The JSON in a step graph's `bwe.export` metadata entry.
+
+    `receptive_steps` counts steps of the first time input, and is None behind a recurrence. An SNR of None means no
+    difference at all. `window_snr_db` compares the cut attention with the graph as it was given.
+    """
+
+    receptive_steps: int | None
+    checked_hops: int
+    snr_db: float | None
+    attention_window: int | None = None
+    window_snr_db: float | None = None
+    version: int = 1
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), separators=(",", ":"))
+
+
+def metadata(model: onnx.ModelProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in model.metadata_props}
+
+
+def is_step_graph(model: onnx.ModelProto) -> bool:
+    return METADATA_KEY in metadata(model)
+
+
+def _steps(count: int, signal: Signal) -> str:
+    return f"{count} step{'s' * (count != 1)}" + (f" ({1000 * count / signal.rate:.4g} ms)" if signal.rate else "")
+
+
+def _agreement(snr_db: float | None) -> str:
+    return "no difference" if snr_db is None else f"{snr_db:.1f} dB SNR"
+
+
+def describe(model: onnx.ModelProto) -> list[str]:
+    """Lines that give the hop, the delay, the receptive field, the size of the state and the result of the check."""
+    contract = Contract.of(model)
+    inputs, outputs = (
+        {name: signal for name, signal in side.items() if signal.axis is not None}
+        for side in (contract.inputs, contract.outputs)
+    )
+    states = [declared(value) for value in model.graph.input if value.name.startswith(STATE_IN)]
+    size = sum(math.prod(shape) * dtype.itemsize for dtype, shape in states)
+    hops = ", ".join(f"{_steps(signal.hop, signal)} of {name!r}" for name, signal in inputs.items())
+    delays = ", ".join(f"{_steps(signal.delay, signal)} of {name!r}" for name, signal in outputs.items())
+    lines = [f"hop: {hops}", f"delay: {delays}", f"state: {size:,} bytes in {len(states)} tensors"]
+    if REPORT_KEY not in metadata(model):
+        return lines
+    try:
+        report = Report(**json.loads(metadata(model)[REPORT_KEY]))
+        reach = report.receptive_steps
+        field = "unbounded (recurrent)" if reach is None else _steps(reach, next(iter(inputs.values())))
+        lines.insert(2, f"receptive field: {field}")
+        lines.append(f"streamed against offline: {_agreement(report.snr_db)} over {report.checked_hops} hops")
+        if report.attention_window:
+            error = _agreement(report.window_snr_db)
+            lines.append(f"error from the attention window of {report.attention_window}, on noise: {error}")
+    except (ValueError, TypeError, StopIteration) as error:
+        raise BweError(f"the graph's {REPORT_KEY} metadata is damaged; export it again") from error
+    return lines

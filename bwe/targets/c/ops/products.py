@@ -1,0 +1,148 @@
+"""Sums of products: MatMul, Gemm and Einsum, and the 8-bit form that convolutions share with them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from bwe.targets.c.expression import FLOAT, QUAD, Buffer, Expr, Role, View
+from bwe.targets.c.layout import LANES
+from bwe.targets.c.ops.operation import Operation, rule
+from bwe.targets.c.target import Target
+from bwe.targets.c.tensor import Tensor, take
+
+_ROWS_TO_TRANSPOSE = 8  # that repay copying a signal so that its columns fill vectors
+_SPARSE_COST = 12  # dense multiply-adds that take as long as one with an index, when each weight is read for one use
+
+
+def product(x: Tensor, weights: Tensor, summed: int, target: Target) -> Tensor:
+    """Multiply with broadcasting, and sum over the last `summed` axes, which go. Both have the same rank."""
+    shape = np.broadcast_shapes(x.shape, weights.shape)
+    kept, axes = shape[:-summed], range(len(shape) - summed, len(shape))
+    codes, scale = _factored(weights, summed)
+    if scale is not None and (result := _byte_product(x, codes, scale, summed, target)):
+        return result.reshape(*kept)
+    x, codes = _without_zeros(_expanded(x).stored(), codes.stored(), summed)
+    total = (x * codes).reduce("add", axes)
+    return (total if scale is None else total * Tensor.constant(scale, FLOAT)).reshape(*kept)
+
+
+def _expanded(x: Tensor) -> Tensor:
+    """A quantised signal as floats, converted once rather than at every use."""
+    views = x.expr.views()
+    if x.expr.op != "dequantize" or len(views) != 1 or views[0].buffer.role is not Role.SCRATCH:
+        return x
+    flat = Tensor((views[0].buffer.size,), x.expr.with_views(lambda view: View(view.buffer, 0, (1,)))).copy([0])
+    return Tensor(x.shape, Expr("load", FLOAT, view=replace(views[0], buffer=flat.view.buffer)))
+
+
+def _without_zeros(x: Tensor, weights: Tensor, summed: int) -> tuple[Tensor, Tensor]:
+    """For a matrix as sparse as a mel filter bank, only its other entries, and `x` read at their positions."""
+    values = weights.value
+    if values is None or weights.kind != FLOAT or math.prod(weights.shape[-summed:]) != x.shape[-1]:
+        return x, weights
+    count = max(int(np.count_nonzero(values, axis=-1).max(initial=0)), 1)
+    shape = (*np.broadcast_shapes(x.shape, weights.shape)[:-1], count)
+    reused = math.prod(shape[:-1]) > math.prod(weights.shape[:-1])
+    if count * _SPARSE_COST * (4 if reused else 1) > weights.shape[-1]:
+        return x, weights
+    positions = np.argsort(values == 0, axis=-1, kind="stable")[..., :count]
+    indices = Tensor.constant(positions, dtype=np.dtype(np.int32)).broadcast(shape)
+    return take(x.broadcast((*shape[:-1], x.shape[-1])), x.rank - 1, indices), Tensor.constant(
+        np.take_along_axis(values, positions, -1), FLOAT
+    )
+
+
+def _factored(weights: Tensor, summed: int) -> tuple[Tensor, np.ndarray | None]:
+    """Quantised weights as their codes and a scale that can be applied after the sum."""
+    if weights.expr.op == "dequantize":
+        codes, zero, scale = (Tensor(weights.shape, arg) for arg in weights.expr.args)
+        scales, zeros = scale.value, zero.value
+        if codes.value is not None and scales is not None and zeros is not None and not zeros.any():
+            first = scales[tuple(map(slice, (*scales.shape[:-summed], *[1] * summed)))]
+            if np.all(scales == first):
+                return codes, first
+    return weights, None
+
+
+def _byte_product(x: Tensor, codes: Tensor, scale: np.ndarray, summed: int, target: Target) -> Tensor | None:
+    """The product by dot-product instructions, if `x` is quantised too and its bytes come in aligned fours."""
+    weights = codes.value
+    if x.expr.op != "dequantize" or not target.dot or weights is None or weights.dtype != np.int8:
+        return None
+    stored, zero, x_scale = x.expr.args
+    view, depth = stored.view, x.shape[-1]
+    if view is None or zero.op != "literal" or x_scale.op != "literal" or x.value is not None:
+        return None
+    if view.strides[-1] != 1 or any(n % 4 for n in (depth, view.offset, *view.strides[:-1])) or weights.min() < -127:
+        return None
+    quads = Buffer(view.buffer.size // 4, QUAD, home=(view.buffer, 0), writers=view.buffer.writers)
+    x_view = View(quads, view.offset // 4, (*(stride // 4 for stride in view.strides[:-1]), 1))
+    operands = [Tensor((*x.shape[:-1], depth // 4), Expr("load", FLOAT, view=x_view))]
+    packed = np.ascontiguousarray(weights).view(QUAD)
+    operands.append(Tensor.of(Buffer.holding(packed), packed.shape, FLOAT))
+    shape = np.broadcast_shapes(*(operand.shape for operand in operands))
+    args = tuple(operand.broadcast(shape).expr for operand in operands)
+    axes = tuple(range(len(shape) - summed, len(shape)))
+    total = Tensor(shape, Expr("dot", FLOAT, args, value=target.dot == "unsigned")).reduce("dot", axes)
+    if zero.value:
+        total = total - Tensor.constant(zero.value * weights.sum(axes, np.int64, keepdims=True), FLOAT)
+    return total * Tensor.constant(scale * x_scale.value, FLOAT)
+
+
+def matmul(a: Tensor, b: Tensor, target: Target) -> Tensor:
+    if b.rank == 1:
+        return matmul(a, b.reshape(-1, 1), target).reshape(*a.shape[:-1])
+    if a.rank == 1:
+        return matmul(a.reshape(1, -1), b, target).reshape(*b.shape[:-2], b.shape[-1])
+    if a.shape[-2] >= _ROWS_TO_TRANSPOSE and b.shape[-1] >= LANES and a.value is None and b.value is None:
+        b = b if b.order()[-1] == b.rank - 1 else b.copy(range(b.rank))
+    rank = max(a.rank, b.rank)
+    rows = a.reshape(*[1] * (rank - a.rank), *a.shape[:-1], 1, a.shape[-1])
+    columns = b.move(-1, -2).reshape(*[1] * (rank - b.rank), *b.shape[:-2], 1, b.shape[-1], b.shape[-2])
+    return product(*((columns, rows) if a.value is not None else (rows, columns)), 1, target)
+
+
+@rule("MatMul")
+def matrix_product(node: Operation) -> Tensor:
+    return matmul(node[0], node[1], node.target)
+
+
+@rule("Gemm")
+def gemm(node: Operation) -> Tensor:
+    a, b = (node[slot].move(0, node.attribute(name, 0)) for slot, name in enumerate(("transA", "transB")))
+    alpha, beta, bias = node.attribute("alpha", 1), node.attribute("beta", 1), node.optional(2)
+    result = matmul(a, b, node.target)
+    result = result if alpha == 1 else result * alpha
+    return result if bias is None else result + (bias if beta == 1 else bias * beta)
+
+
+@rule("Einsum")
+def einsum(node: Operation) -> Tensor:
+    left, arrow, output = node.attribute("equation").replace(" ", "").partition("->")
+    spare = "0123456789"  # the axes under an ellipsis, counted from the last
+    terms = [
+        term.replace("...", spare[: max(x.rank - len(term) + 3, 0)][::-1])
+        for term, x in zip(left.split(","), node.inputs, strict=True)
+    ]
+    letters = "".join(terms)
+    hidden = "".join(label for label in spare[::-1] if label in letters)
+    once = "".join(sorted(label for label in letters if label.isalpha() and letters.count(label) == 1))
+    output = output.replace("...", hidden) if arrow else hidden + once
+    if any(len(set(term)) < len(term) for term in terms):
+        raise node.refusal("with a repeated index")
+    labels = [*output, *dict.fromkeys(label for label in letters if label not in output)]
+    *firsts, last = (_aligned(x, term, labels) for term, x in zip(terms, node.inputs, strict=True))
+    result = firsts[0] if firsts else Tensor.constant(1, last.kind)
+    for factor in firsts[1:]:
+        result = result * factor
+    summed = len(labels) - len(output)
+    return product(result, last, summed, node.target) if summed else result * last
+
+
+def _aligned(x: Tensor, term: str, labels: Sequence[str]) -> Tensor:
+    axes = [term.index(label) if label in term else None for label in labels]
+    return x.index([(1, None, 0) if axis is None else (x.shape[axis], axis, 1) for axis in axes])

@@ -1,0 +1,286 @@
+"""Loop scheduling: which axis fills the vectors, which tile fills the registers, and how constants are laid out."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bwe.targets.c.expression import BOOL, FLOAT, QUAD, SCALAR_OPERATIONS, Buffer, Expr, Kernel, Role, View
+from bwe.targets.c.layout import dense_strides
+from bwe.targets.c.target import Target
+
+VECTOR_DTYPES = {np.dtype(name) for name in ("float32", "float16", "int8", "uint8")} | {QUAD}
+_UNROLLED_TAPS = 9
+_CHAINS = 8  # independent sums that hide a multiply-add's latency on two pipes
+_L1_BYTES = 32768
+_NARROW_FROM = 256  # elements
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    size: int
+    strides: tuple[int, ...]  # in elements, for each access
+    reduces: bool = False
+
+    def blocks(self, count: int, length: int) -> Loop:
+        return Loop(count, tuple(stride * length for stride in self.strides), self.reduces)
+
+
+@dataclass(frozen=True)
+class Nest:
+    """A kernel, or part of one, as C loops (`outer`, then `inner`) around a tile of `taps` x `rows` x `lanes`.
+
+    `lanes` is covered by vectors of `width`; the last one overlaps its neighbour rather than overrun.
+    `accesses` holds the output, then one view for each of `expr.views()`; their strides are in the loops.
+    """
+
+    expr: Expr
+    accesses: tuple[View, ...]
+    outer: tuple[Loop, ...]
+    inner: tuple[Loop, ...]
+    taps: Loop
+    rows: Loop
+    lanes: Loop
+    width: int
+    chains: int = 1  # sums that take turns over the taps
+    row_width: int = 1  # when lanes are reduced, the rows' results form vectors of this width
+
+    def shares(self, slot: int) -> bool:
+        """Whether several of the tile's rows use the same elements of an operand."""
+        return self.rows.size > 1 and self.rows.strides[slot] in (0, self.taps.strides[slot])
+
+    def transposes(self, slot: int) -> bool:
+        """Whether an operand's lanes are scattered, but its rows make it a square block of whole vectors."""
+        square = self.rows.size == self.width > 1 and not self.lanes.reduces
+        return square and slot > 0 and self.rows.strides[slot] == 1 and self.lanes.strides[slot] not in (0, 1)
+
+
+def schedule(kernel: Kernel, target: Target) -> list[Nest]:
+    """The nests that together compute `kernel`."""
+    planner = _Planner(kernel, target)
+    nests = min(planner.candidates(), key=lambda candidate: sum(map(planner.cycles, candidate)))
+    return [_packed(nest, target) for nest in nests]
+
+
+class _Planner:
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        self.expr, self.target = kernel.expr, target
+        self.reduction = kernel.expr.reduction()
+        views = kernel.expr.views()
+        self.slot = {view: slot for slot, view in enumerate(views, 1)}
+        self.body = self.reduction.args[0] if self.reduction else kernel.expr
+        self.body_slots = [self.slot[view] for view in self.body.views()]
+        self.body_cost = max(self.body.cost(), 1)
+        self.accesses, loops = _merged_loops(kernel, [kernel.out, *views])
+        self.fixed = [_repackable(view, kernel.expr) for view in (kernel.out, *views)]
+        self.free = [loop for loop in loops if not loop.reduces]
+        self.reduced = [loop for loop in loops if loop.reduces]
+        self.unit = Loop(1, (0,) * len(self.accesses))
+
+    def _vectorises(self, loop: Loop, root: Expr) -> bool:
+        """Whether everything under `root` that changes along `loop` has a vector form."""
+        if not loop.reduces and self.accesses[0].buffer.dtype not in VECTOR_DTYPES:
+            return False
+        for node in root.nodes():
+            scalar = node.kind not in (FLOAT, BOOL) or node.op in SCALAR_OPERATIONS
+            scalar |= node.view is not None and node.view.buffer.dtype not in VECTOR_DTYPES
+            if scalar and any(loop.strides[self.slot[view]] for view in node.views()):
+                return False
+        return root.kind in (FLOAT, BOOL)
+
+    def _width(self, size: int) -> int:
+        return next((width for width in (16, 8, 4) if width <= min(size, self.target.lanes)), 1)
+
+    def candidates(self) -> Iterator[list[Nest]]:
+        vectors = [loop for loop in self.free if loop.size >= 4 and self._vectorises(loop, self.expr)]
+        for loop in vectors:
+            yield from self._across(loop, self._width(loop.size))
+        if not any(loop.strides[0] == 1 for loop in vectors) and not (vectors and self.body.op == "dot"):
+            yield from self._across(self.free[-1] if self.free else self.unit, 1)
+        for loop in self.reduced:
+            if loop.size >= 4 and self.body.op != "dot" and self._vectorises(loop, self.body):
+                yield from self._along(loop)
+
+    def _across(self, lanes: Loop, width: int) -> Iterator[list[Nest]]:
+        """Tilings in which each lane computes its own output."""
+        vectors = math.ceil(lanes.size / width)
+        others = [loop for loop in self.free if loop is not lanes]
+        if not self.reduction:
+            most = 1 if width == 1 else max(1, min(4, 24 // self.body_cost))
+            count = next(n for n in range(most, 0, -1) if vectors % n == 0) if vectors > max(most, 2) else vectors
+            yield self._tiled(lanes, width, count, self.unit, 1)
+            for rows in others:
+                side = min(width, self._width(rows.size))
+                if side > 1 and self.body_cost <= 4 and any(rows.strides[slot] == 1 for slot in self.body_slots):
+                    yield self._tiled(lanes, side, 1, rows, side)
+            return
+        budget = self.target.registers * 3 // 4 if width > 1 and self.body_cost <= 2 else 4
+        for rows in others or [self.unit]:
+            for count in _tile_sizes(vectors, budget):
+                fitting = (n for n in _tile_sizes(rows.size, budget // count) if n <= 12)
+                for height in sorted(fitting)[-3:]:
+                    if count * height + min(count, height) < self.target.registers:
+                        yield self._tiled(lanes, width, count, rows, height)
+
+    def _tiled(self, lanes: Loop, width: int, count: int, rows: Loop, height: int) -> list[Nest]:
+        others = tuple(loop for loop in self.free if loop is not lanes and loop is not rows)
+        nests = []
+        for lane_start, lane_blocks, lane_tile in _cut(lanes, count * width, width):
+            for row_start, row_blocks, row_tile in _cut(rows, height, 1 if self.reduction else height):
+                inner, taps, chains = self._taps(row_tile, row_tile.size * math.ceil(lane_tile.size / width))
+                # A matrix product keeps a panel of weights near while rows pass; anything else walks memory in order.
+                outer = (*others, lane_blocks, row_blocks)
+                if not self.reduction or all(lanes.strides[slot] for slot in self.body_slots):
+                    outer = tuple(sorted(outer, key=lambda loop: -abs(loop.strides[0])))
+                accesses = _advanced(_advanced(self.accesses, lanes, lane_start), rows, row_start)
+                nests.append(Nest(self.expr, accesses, outer, inner, taps, row_tile, lane_tile, width, chains))
+        return nests
+
+    def _taps(self, rows: Loop, sums: int) -> tuple[tuple[Loop, ...], Loop, int]:
+        """The reduction as (loops, unrolled taps, chains)."""
+        if not self.reduced:
+            return (), self.unit, 1
+        *inner, last = self.reduced
+        if last.size <= _UNROLLED_TAPS and (last.size * sums <= 24 or any(self._slides(last, rows))):
+            return tuple(inner), last, 1
+        chains = next(n for n in (8, 4, 3, 2, 1) if last.size % n == 0 and (n == 1 or n * sums <= _CHAINS + 1))
+        return (*inner, last.blocks(last.size // chains, chains)), replace(last, size=chains), chains
+
+    def _slides(self, taps: Loop, rows: Loop) -> list[bool]:
+        """For each operand, whether neighbouring rows read the same elements, as in a convolution."""
+        return [rows.size > 1 and 0 != taps.strides[slot] == rows.strides[slot] for slot in self.body_slots]
+
+    def _along(self, lanes: Loop) -> Iterator[list[Nest]]:
+        """Tilings in which the lanes share a reduction, and are combined at its end."""
+        inner = tuple(loop for loop in self.reduced if loop is not lanes)
+        width = self._width(lanes.size)
+        for rows in self.free or [self.unit]:
+            others = tuple(loop for loop in self.free if loop is not rows)
+            vector = self._vectorises(rows, self.expr)
+            for height in (n for n in (8, 4, 2, 1) if n <= min(rows.size, width)):
+                nests = []
+                for start, blocks, tile in _cut(rows, height, 1):
+                    row_width = tile.size if vector and tile.size in (4, 8) else 1
+                    accesses = _advanced(self.accesses, rows, start)
+                    outer = (*others, blocks)
+                    nests.append(Nest(self.expr, accesses, outer, inner, self.unit, tile, lanes, width, 1, row_width))
+                yield nests
+
+    def cycles(self, nest: Nest) -> float:
+        """A rough time on a core that does two loads and two operations a cycle."""
+        vectors = math.ceil(nest.lanes.size / nest.width)
+        results = nest.rows.size * vectors
+
+        def moves(slot: int) -> float:
+            """Loads or stores of one access in a tile."""
+            stride = nest.lanes.strides[slot]
+            gathered = stride not in (0, 1) and not self.fixed[slot]
+            each = (math.log2(nest.width) if nest.transposes(slot) else 2 * nest.width) if gathered else 1
+            count = vectors * each if stride else 1
+            return count * (nest.rows.size if nest.rows.strides[slot] else 1)
+
+        loads = sum(
+            moves(slot) * (1 + (nest.taps.size - 1) / nest.rows.size if slides else nest.taps.size)
+            for slot, slides in zip(self.body_slots, self._slides(nest.taps, nest.rows), strict=True)
+        )
+        operations = results * nest.taps.size * self.body_cost
+        latency = 4 * (vectors if nest.lanes.reduces else nest.taps.size / nest.chains) if nest.inner else 0
+        steps = math.prod(loop.size for loop in nest.inner)
+        panel_bytes = 4 * nest.taps.size * nest.lanes.size
+        # A panel that outgrows the L1 cache is fetched again for every tile of rows, so taller tiles pay.
+        fetch = panel_bytes / 12 if steps * panel_bytes > _L1_BYTES and len(self.free) > 1 else 0
+        step = max(operations / 2, loads / 2, latency, fetch) + loads / 8 + 0.5
+        if nest.lanes.reduces:
+            finish = 1.5 * (nest.rows.size + math.log2(nest.width)) + nest.rows.size / nest.row_width
+        else:
+            finish = moves(0) + 4 * bool(nest.inner)
+        tiles = math.prod(loop.size for loop in nest.outer)
+        # Each nest is also a call, and code that has left the instruction cache since the last hop.
+        return tiles * (steps * step + finish) + 30 + operations / 2 + results
+
+
+def _tile_sizes(total: int, most: int) -> list[int]:
+    """The tile sizes worth trying: those that cut `total` into equal or nearly equal parts."""
+    return sorted({math.ceil(total / math.ceil(total / size)) for size in range(1, min(total, most) + 1)})
+
+
+def _cut(loop: Loop, length: int, least: int) -> Iterator[tuple[int, Loop, Loop]]:
+    """Split `loop` into whole tiles of `length` and a rest of at least `least`, as (start, blocks, tile)."""
+    count, rest = divmod(loop.size, length)
+    if count:
+        yield 0, loop.blocks(count, length), replace(loop, size=length)
+    if rest:
+        rest = max(rest, least)
+        yield loop.size - rest, loop.blocks(1, 0), replace(loop, size=rest)
+
+
+def _advanced(accesses: tuple[View, ...], loop: Loop, steps: int) -> tuple[View, ...]:
+    if not steps:
+        return accesses
+    pairs = zip(accesses, loop.strides, strict=True)
+    return tuple(View(view.buffer, view.offset + steps * stride, ()) for view, stride in pairs)
+
+
+def _repackable(view: View, expr: Expr) -> bool:
+    """Constants may be laid out afresh, except tables that an index reaches into."""
+    return view.buffer.role is Role.CONSTANT and not any(node.view == view and node.args for node in expr.nodes())
+
+
+def _gathered(view: View, slot: int, loops: list[Loop], narrow: bool = False) -> tuple[View, list[Loop]]:
+    """A constant copied in the order in which `loops` read it, and those loops with its new strides."""
+    shape = tuple(loop.size if loop.strides[slot] else 1 for loop in loops)
+    strides = tuple(loop.strides[slot] for loop in loops)
+    copies, key = view.buffer.copies, (view.offset, shape, strides, narrow)
+    if key not in copies:
+        values = np.ascontiguousarray(replace(view, strides=strides).array(shape))
+        narrow = narrow and values.dtype == np.float32 and values.size >= _NARROW_FROM
+        copies[key] = Buffer.holding(_narrowed(values) if narrow else values)
+    loops = [
+        replace(loop, strides=(*loop.strides[:slot], stride, *loop.strides[slot + 1 :]))
+        for loop, stride in zip(loops, dense_strides(shape), strict=True)
+    ]
+    return View(copies[key], 0, ()), loops
+
+
+def _merged_loops(kernel: Kernel, accesses: list[View]) -> tuple[tuple[View, ...], list[Loop]]:
+    """The kernel's axes, outermost first, with neighbours joined wherever every access allows."""
+    reduction = kernel.expr.reduction()
+    shape = kernel.shape + (reduction.extents if reduction else ())
+    loops = [
+        Loop(size, tuple(v.strides[axis] if axis < len(v.strides) else 0 for v in accesses), axis >= len(kernel.shape))
+        for axis, size in enumerate(shape)
+        if size != 1
+    ]
+    variables = [slot for slot, view in enumerate(accesses) if view.buffer.role is not Role.CONSTANT]
+    loops.sort(key=lambda loop: (loop.reduces, [-abs(loop.strides[slot]) for slot in variables]))
+    for slot, view in enumerate(accesses):
+        if _repackable(view, kernel.expr):
+            accesses[slot], loops = _gathered(view, slot, loops)
+    merged: list[Loop] = []
+    for loop in loops:
+        if merged and merged[-1].reduces == loop.reduces and merged[-1].strides == loop.blocks(1, loop.size).strides:
+            loop = replace(loop, size=loop.size * merged.pop().size)
+        merged.append(loop)
+    return tuple(accesses), merged
+
+
+def _packed(nest: Nest, target: Target) -> Nest:
+    """Lay each constant out in the order in which it is read, in FP16 where that loses nothing."""
+    loops = [*nest.outer, *nest.inner, nest.taps, nest.rows, nest.lanes]
+    accesses = list(nest.accesses)
+    for slot, view in enumerate(nest.expr.views(), 1):
+        if _repackable(view, nest.expr):
+            narrow = target.halves and nest.width > 1 and loops[-1].strides[slot] != 0
+            accesses[slot], loops = _gathered(accesses[slot], slot, loops, narrow)
+    *around, taps, rows, lanes = loops
+    outer, inner = (tuple(loop for loop in around if loop.size > 1 and loop.reduces == r) for r in (False, True))
+    return replace(nest, accesses=tuple(accesses), outer=outer, inner=inner, taps=taps, rows=rows, lanes=lanes)
+
+
+def _narrowed(values: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        halves = values.astype(np.float16)
+    return halves if np.array_equal(halves, values) else values

@@ -1,0 +1,73 @@
+import numpy as np
+import onnx
+import pytest
+
+from bwe.calibration.conversion import convert
+from bwe.calibration.feeds import Feeder
+from bwe.calibration.graphs import as_float32, editable
+from bwe.calibration.layers import find_layers, quantize
+from bwe.calibration.streaming import Reference, Streamer
+from bwe.targets.tensorrt.adaptation import adapt
+from bwe.targets.tensorrt.lint import lint
+from tests.calibration.graphs import HOP, Builder, small_model
+
+NEAREST = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+
+
+def operators_left(g, result):
+    """Checks that lowering keeps `result`'s values, and returns the operators that it leaves."""
+    model = g.finish(g.add("Resize", g.add("Reshape", result, [g.streams, 1, -1]), "", "", [g.streams, 1, HOP]))
+    lowered = adapt(model, optimize=True)
+    onnx.checker.check_model(lowered, full_check=True)
+    feed, seen = {"audio": g.random.standard_normal((1, g.streams, 1, HOP)).astype("f4")}, []
+    for graph in (model, lowered):
+        Streamer(graph, [result]).run(feed, seen.extend)
+    assert (seen[1].shape, seen[1].dtype) == (seen[0].shape, seen[0].dtype)
+    np.testing.assert_allclose(seen[1], seen[0], atol=1e-5)
+    return {node.op_type for node in lowered.graph.node[:-2]}
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_convolutions_and_pools_keep_their_values(seed):
+    g = Builder(streams=1 + seed % 2, seed=seed)
+    space = [[40], [5, 8]][seed // 2 % 2]
+    kernel, strides, dilations = (g.random.integers(1, top, len(space)).tolist() for top in (4, 3, 3))
+    x = g.add("Reshape", g.audio, [g.streams, 4, *space])
+    if seed % 3 == 0:
+        result = g.add("AveragePool", x, kernel_shape=kernel, strides=strides)
+    else:
+        shape, group, kernel = ((4, 1), 4, kernel) if seed % 3 == 1 else ((3, 4), 1, [1] * len(space))
+        bias = [g.weights(shape[0])] * (seed % 5 > 0)
+        result = g.add("Conv", x, g.weights(*shape, *kernel), *bias, strides=strides, dilations=dilations, group=group)
+    assert not operators_left(g, result) & {"Conv", "AveragePool"}
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "attributes", "kept"),
+    [
+        ("Resize", ["", np.array([1, 1, 1, 3], "f4")], NEAREST, False),
+        ("Resize", ["", np.array([1, 1, 1, 2.003], "f4")], NEAREST, True),
+        ("Resize", ["", np.array([1, 1, 1, 2], "f4")], NEAREST | {"mode": "linear"}, True),
+        ("Conv", [np.ones((1, 1, 1, 3), "f4")], {"pads": [0, 1, 0, 1]}, True),
+        ("Conv", [np.ones((1, 1, 1, 3), "f4")], {"auto_pad": "SAME_UPPER"}, True),
+        ("Conv", [np.ones((2, 1, 1, 3), "f4")], {}, True),
+        ("Conv", [np.ones((1, 1, 1, 33), "f4")], {}, True),
+        ("AveragePool", [], {"kernel_shape": [1, 3], "strides": [1, 3], "ceil_mode": 1}, True),
+    ],
+)
+def test_only_exact_cases_are_rewritten(op, inputs, attributes, kept):
+    g = Builder()
+    assert (op in operators_left(g, g.add(op, g.audio, *inputs, **attributes))) == kept
+
+
+def test_narrow_graphs_keep_their_arithmetic():
+    model = small_model()
+    probes = Feeder(model).probes()
+    half = convert(model, "fp16")
+    expected = Reference.of(model, probes)
+    lowered = adapt(half, optimize=True)
+    assert abs(expected.error_of_graph(lowered).band_snr_db - expected.error_of_graph(half).band_snr_db) < 1
+    int8 = quantize(model, dict.fromkeys(find_layers(editable(model))[1:], 4.0))
+    unpacked = adapt(int8, optimize=False)
+    assert Reference.of(as_float32(int8, rounding=True), probes).error_of_graph(unpacked).snr_db > 100
+    assert lint(lowered) == lint(unpacked) == []

@@ -1,0 +1,76 @@
+"""Real engines for the bundled models, and what their precisions must hold."""
+
+import functools
+import math
+
+import pytest
+
+from bwe.calibration.conversion import PRECISIONS, convert
+from bwe.calibration.graphs import editable
+from bwe.calibration.layers import find_layers
+from bwe.calibration.record import bundled_for
+from bwe.contract import Contract
+from bwe.export.pipeline import source_graph
+from bwe.runtime.tensorrt import plan_contract
+from bwe.store.sources import BUNDLED
+from bwe.targets.tensorrt import build_engine
+from tests.runtime.gpu_double import remove_gpu
+
+source = functools.cache(source_graph)
+
+
+@pytest.fixture(autouse=True)
+def no_real_gpu(monkeypatch):
+    remove_gpu(monkeypatch)
+
+
+@functools.cache
+def engine(name, precision, optimize=True):
+    graph = source(name) if optimize else source_graph(name, optimize=False)
+    return build_engine(convert(graph, precision), "rtx", optimize=optimize)
+
+
+def full_but(*quick):
+    return lambda *case: pytest.param(*case, marks=[] if case in quick else pytest.mark.full)
+
+
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [full_but(("ubgan_blind", "fp16"), ("streamwsr_8k", "int8"))(name, p) for name in BUNDLED for p in PRECISIONS],
+)
+def test_every_model_builds_at_every_precision(name, precision):
+    built = engine(name, precision)
+    contract = plan_contract(built.plan)
+    assert (contract.name, contract.precision) == (name, precision)
+    assert built.jetpack_problems == []
+    assert any("Half" in layer for layer in built.layers) == (precision == "fp16")
+    assert len(built.int8_layers) == built.quantized and bool(built.quantized) == (precision == "int8")
+
+
+@pytest.mark.parametrize(
+    ("name", "ratio"),
+    [
+        full_but(("ubgan_blind", 0.6))(*case)
+        for case in [("ubgan_blind", 0.6), ("ubgan_guided", 0.6), ("streamwsr_8k", 1)]
+    ],
+)
+def test_the_fp16_engine_has_fewer_layers_than_the_plain_exports(name, ratio):
+    assert 0 < len(engine(name, "fp16").layers) <= ratio * len(engine(name, "fp16", optimize=False).layers)
+
+
+@pytest.mark.parametrize("name", [full_but(("ubgan_blind",), ("streamwsr_8k",))(name) for name in BUNDLED])
+def test_the_bundled_calibration_is_for_these_weights_and_covers_enough(name):
+    calibration = bundled_for(Contract.of(source(name)))
+    assert calibration, f"run: bwe-calibrate SPEECH --model {name} -o bwe/bundled"
+    graph = editable(source(name))
+    layers = find_layers(graph)
+    int8 = calibration.limits(layers)
+    if name.startswith("streamwsr"):
+        weights = sum(array.size for array in graph.constants.values() if array.dtype.kind == "f")
+        assert sum(layer.size for layer in int8) >= 0.8 * weights
+    elif name == "fullband":  # its other products are filters, whose range INT8 cannot hold
+        assert sum(layer.size for layer in int8) >= 20_000 and min(int8.values()) > 0
+    elif not name.endswith("encoder"):
+        kernels = {n.outputs[0]: graph.constants[n.inputs[1]].shape[2:] for n in graph.nodes if n.op == "Conv"}
+        pointwise = [layer for layer in layers if math.prod(kernels.get(layer.result, ())) == 1]
+        assert sum(x.multiply_adds for x in pointwise if x in int8) >= 0.5 * sum(x.multiply_adds for x in pointwise)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
@@ -15,22 +15,28 @@ if TYPE_CHECKING:
 METADATA_KEY = "bwe.stream"
 IN_PLACE_KEY = "bwe.in_place"  # state outputs that may share their input's buffer, as a JSON list
 TAILS_KEY = "bwe.tails"  # state outputs of which only the end is the next input, likewise
-VERSION = 1
+VERSION = 2
 PRECISIONS = ("fp32", "fp16", "int8")
 STATE_IN = "state_in_"
 STATE_OUT = "state_out_"
-ADDED_DB = "added_db"  # an input without time, which turns what a model adds up or down
+SIDE_INFO, ADDED_DB = "side_info", "added_db"  # the inputs that callers may give by keyword
 ADDED_DB_RANGE = (-100, 20)
 
 
 @dataclass(frozen=True)
 class Signal:
-    """One input or output. `hop` and `delay` count steps along `axis`, which is None for a signal with no time."""
+    """One input or output. `hop`, `delay` and `slack` count steps along `axis`, which is None if there is no time.
+
+    Values lie in `range`, or are `lost` if they did not arrive. An input may be `slack` late or too long.
+    """
 
     axis: int | None
     hop: int
     delay: int = 0
     rate: int | None = None
+    range: Sequence[float] | None = None
+    lost: int | None = None
+    slack: int = 0
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,7 @@ class Contract:
     """The JSON in a step graph's `bwe.stream` metadata entry and in a plan's network name.
 
     `weights` identifies the trained weights of our own models; a guided encoder and its decoder share it.
+    A model that `only_adds` gives its input back untouched, plus whatever that lacks.
     """
 
     inputs: dict[str, Signal]
@@ -46,6 +53,7 @@ class Contract:
     precision: str = "fp32"
     streams: int = 1
     weights: str | None = None
+    only_adds: bool = False
 
     def to_json(self) -> str:
         return json.dumps({"version": VERSION, **asdict(self)}, separators=(",", ":"))
@@ -54,8 +62,10 @@ class Contract:
     def from_json(cls, text: str) -> Contract:
         try:
             fields = json.loads(text)
-            check_version("this model", fields.pop("version"), VERSION)
+            check_version("this model", version := fields.pop("version"), VERSION)
             for side in ("inputs", "outputs"):
+                if version == 1 and fields.get("weights") and SIDE_INFO in fields[side]:  # the name implied these
+                    fields[side][SIDE_INFO] |= {"range": [0, 15], "lost": -1, "slack": 8}
                 fields[side] = {name: Signal(**signal) for name, signal in fields[side].items()}
             return cls(**fields)
         except (ValueError, KeyError, TypeError, AttributeError) as error:

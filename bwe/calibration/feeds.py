@@ -12,10 +12,9 @@ import onnx
 from bwe import audio
 from bwe.audio import TELEPHONE_HZ
 from bwe.calibration.progress import progress
-from bwe.contract import ADDED_DB, Contract, Signal
+from bwe.contract import Contract, Signal
 from bwe.errors import BweError
 from bwe.graph.editable import declared
-from bwe.runtime.side_info import HIGHEST, LOST
 
 # One stream: for each signal, an array `[hops, *the signal's shape]`.
 Feed = dict[str, np.ndarray]
@@ -42,8 +41,6 @@ class Feeder:
         self._random = np.random.default_rng(0)
         self._audio = {name: signal for name, signal in self.contract.inputs.items() if is_audio(signal)}
         self.takes_audio = bool(self._audio)
-        # A model that adds only what is missing would lie idle on full-band recordings.
-        self._fills_gaps = ADDED_DB in self.contract.inputs
         self._delay_hops = max(math.ceil(s.delay / max(s.hop, 1)) for s in self.contract.outputs.values())
 
     def probes(self, hops: int | None = None) -> dict[str, Feed]:
@@ -57,7 +54,7 @@ class Feeder:
             "full-scale noise": noise,
             "silence": self._scaled(speech, 0),
         }
-        if self._fills_gaps:
+        if self.contract.only_adds:  # it would lie idle on full-band speech
             rates = {name: signal.rate or 0 for name, signal in self._audio.items()}
             waves = {name: _band(_speech(rate), rate, TELEPHONE_HZ) for name, rate in rates.items()}
             probes["telephone speech"] = self._feed(hops, waves)
@@ -100,7 +97,7 @@ class Feeder:
         start = max(0, int(np.searchsorted(power, self._random.uniform(0, power[-1]))) - length // 2)
         clip = whole[start : start + length]
         clip = clip * (10 ** self._random.uniform(-1.5, 0) / np.abs(clip).max())
-        if self._fills_gaps:
+        if self.contract.only_adds:
             clip = _band(clip, rate, LINES_HZ[self._random.integers(len(LINES_HZ))])
         return self._feed(hops, {name: audio.resample(clip, rate, s.rate or 0) for name, s in self._audio.items()})
 
@@ -131,8 +128,9 @@ class Feeder:
                 values = np.resize(waves[name], (hops, *along_time))
             elif dtype.kind == "f":
                 values = self._random.standard_normal((1 if signal.axis is None else hops, *shape))
-            elif self.contract.weights:  # ours, so this is side information
-                values = self._random.integers(LOST, HIGHEST + 1, (hops, *shape))
+            elif signal.range:
+                codes = np.r_[[] if signal.lost is None else signal.lost, signal.range[0] : signal.range[1] + 1]
+                values = self._random.choice(codes, (hops, *shape))
             else:  # an index, for which only zero is sure to be valid
                 values = np.zeros(())
             feed[name] = np.ascontiguousarray(np.broadcast_to(values, (hops, *shape)), dtype)

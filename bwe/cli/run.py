@@ -19,10 +19,11 @@ from bwe.cli import common
 from bwe.cli.common import positive
 from bwe.cli.outputs import Pair, pair_up
 from bwe.cli.summary import Summary
+from bwe.contract import ADDED_DB_RANGE
 from bwe.errors import BweError
 from bwe.loading import load, load_plan
 from bwe.runtime.model import Model
-from bwe.runtime.ports import as_added_db
+from bwe.runtime.ports import in_range
 from bwe.runtime.side_info import SideInfo
 from bwe.widening.chain import check_layout
 from bwe.widening.recordings import Result, Widener
@@ -149,7 +150,7 @@ def _run(
 
 def _check(args: argparse.Namespace, pairs: list[Pair], raw_input: Layout | None) -> None:
     """Refuse what can be seen to be wrong before a model is loaded, and make the output folders."""
-    as_added_db(args.added_db)
+    in_range(args.added_db, "--added-db", ADDED_DB_RANGE)
     if args.rate:
         check_layout(args.rate)
     if raw_input:

@@ -102,8 +102,10 @@ def export_stream(
     except MemoryError:
         raise BweError("there is not enough memory to check this export; use a shorter hop or fewer streams") from None
 
-    inputs, outputs = _with_rates(rewritten, input_rate, own.get("rates", {}))
-    contract = Contract(inputs, outputs, name or "model", streams=streams, weights=own.get("weights"))
+    inputs, outputs = _described(rewritten, input_rate, own.get("signals", {}))
+    contract = Contract(
+        inputs, outputs, name or "model", "fp32", streams, own.get("weights"), own.get("only_adds", False)
+    )
     report = Report(rewritten.receptive_steps, agreement.hops, _finite(agreement.snr_db))
     if agreement.window_snr_db is not None:
         report = replace(report, attention_window=window, window_snr_db=_finite(agreement.window_snr_db))
@@ -144,19 +146,16 @@ def _finite(decibels: float) -> float | None:
     return None if decibels == math.inf else round(max(decibels, -999), 1)
 
 
-def _with_rates(
-    rewritten: Rewritten, input_rate: int | None, known: Mapping[str, int | None]
-) -> tuple[dict[str, Signal], dict[str, Signal]]:
+def _described(rewritten: Rewritten, input_rate: int | None, known: Mapping[str, Any]) -> list[dict[str, Signal]]:
+    """The inputs and the outputs, with what is `known` of each, and the rates that follow from `input_rate`."""
     hop = next(signal.hop for signal in rewritten.inputs.values() if signal.hop)
 
-    def rated(name: str, signal: Signal) -> Signal:
-        if not input_rate:
-            return replace(signal, rate=known.get(name))
-        rate, remainder = divmod(int(input_rate) * signal.hop, hop)
-        return replace(signal, rate=rate if rate and not remainder else None)
+    def described(name: str, signal: Signal) -> Signal:
+        signal = replace(signal, **known.get(name, {}))
+        rate, remainder = divmod(int(input_rate or 0) * signal.hop, hop)
+        return replace(signal, rate=rate if rate and not remainder else None) if input_rate else signal
 
-    inputs, outputs = ({n: rated(n, s) for n, s in side.items()} for side in (rewritten.inputs, rewritten.outputs))
-    return inputs, outputs
+    return [{n: described(n, s) for n, s in side.items()} for side in (rewritten.inputs, rewritten.outputs)]
 
 
 def step_graph(

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bwe.contract import ADDED_DB
+from bwe.contract import ADDED_DB, ADDED_DB_RANGE
 from bwe.models import filters
 from bwe.models.fullband_signals import (
     FRAME,
@@ -106,13 +106,8 @@ class Fullband(Network):
         nn.init.zeros_(self.shortcut.weight)
 
     def graphs(self) -> dict[str, EntryPoint]:
-        return {
-            "": EntryPoint(
-                self.extend,
-                (OfflineSignal("audio", HOP, RATE), OfflineSignal(ADDED_DB, 0)),
-                OfflineSignal("audio_out", HOP, RATE),
-            )
-        }
+        inputs = OfflineSignal("audio", HOP, RATE), OfflineSignal(ADDED_DB, 0, range=ADDED_DB_RANGE)
+        return {"": EntryPoint(self.extend, inputs, OfflineSignal("audio_out", HOP, RATE), only_adds=True)}
 
     def forward(self, narrow: Tensor, wide: Tensor) -> Tensor:
         return self.extend(narrow)

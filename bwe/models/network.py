@@ -13,12 +13,15 @@ from torch import Tensor, nn
 class OfflineSignal:
     """A signal of an offline graph: float32 audio `[batch, 1, time]`, or int32 codes `[batch, frames]` with no rate.
 
-    With a hop of 0 it is a float32 control, `[batch, 1]`.
+    With a hop of 0 it is a float32 control, `[batch, 1]`. The other fields are those of the contract's `Signal`.
     """
 
     name: str
     hop: int
     rate: int | None = None
+    range: tuple[int, int] | None = None
+    lost: int | None = None
+    slack: int = 0
 
     def zeros(self, hops: int) -> Tensor:
         if not self.hop:
@@ -35,6 +38,7 @@ class EntryPoint:
     run: Callable[..., Tensor]
     inputs: tuple[OfflineSignal, ...]
     output: OfflineSignal
+    only_adds: bool = False
 
 
 class Network(nn.Module):

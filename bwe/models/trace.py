@@ -16,7 +16,6 @@ from bwe.models.network import Network, OfflineSignal
 from bwe.store import sources
 from bwe.store.checkpoint import open_checkpoint
 
-VERSION = 1
 OPSET = 17
 EXAMPLE_HOPS = 3
 
@@ -51,7 +50,8 @@ def weightless_graph(network: Network, variant: str = "") -> onnx.ModelProto:
         del network.forward
     model, _ = onnxsim.simplify(onnx.load_from_string(file.getvalue()))
     del model.graph.value_info[:]
-    facts = {"version": VERSION, "hop": graph.inputs[0].hop, "rates": {port.name: port.rate for port in ports}}
+    signals = {port.name: {key: getattr(port, key) for key in ("rate", "range", "lost", "slack")} for port in ports}
+    facts = {"hop": graph.inputs[0].hop, "signals": signals, "only_adds": graph.only_adds}
     onnx.helper.set_model_props(model, {sources.METADATA_KEY: json.dumps(facts)})
     return model
 

@@ -15,7 +15,7 @@ from bwe.models.settings import Settings
 from bwe.models.subbands import BANDS, FRAME_STEPS, LOOK_AHEAD_STEPS, SubbandLevels
 from bwe.models.ubgan_detail import SPECTRA, Detail
 from bwe.models.ubgan_heads import NoiseHead, WaveformHead
-from bwe.models.ubgan_side import SideEmbedding, SideEncoder
+from bwe.models.ubgan_side import LEVELS, LOST, SideEmbedding, SideEncoder
 
 HOP = BANDS * FRAME_STEPS
 MEL_BANDS = 80
@@ -136,7 +136,8 @@ class Ubgan(Network):
         narrow, wide, codes = (
             OfflineSignal("audio", HOP, 16000),
             OfflineSignal("audio_out", 2 * HOP, 32000),
-            OfflineSignal("side_info", 1),
+            # A codec pads or trims the end of its output by up to a few of its own frames.
+            OfflineSignal("side_info", 1, range=(0, LEVELS - 1), lost=LOST, slack=8),
         )
         if not self.config.guided:
             return {"": EntryPoint(self.extend, (narrow,), wide)}

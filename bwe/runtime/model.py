@@ -9,9 +9,8 @@ from weakref import WeakSet
 
 import numpy as np
 
-from bwe.contract import ADDED_DB
+from bwe.contract import ADDED_DB, SIDE_INFO
 from bwe.errors import BweError
-from bwe.runtime import side_info as codes
 from bwe.runtime.backend import Backend, BatchSession
 from bwe.runtime.batch import MAX_STREAMS, Batch, SessionGroup
 from bwe.runtime.ports import Ports, main_signal
@@ -35,8 +34,7 @@ class Model:
         source, result = contract.inputs[self._ports.main.name], contract.outputs[main_signal(contract.outputs)]
         self.input_rate, self.output_rate = source.rate, result.rate
         self.hop_samples, self.output_hop_samples, self.delay_samples = source.hop, result.hop, result.delay
-        self.guided = codes.SIGNAL in contract.inputs
-        self.has_added_db = ADDED_DB in contract.inputs
+        self.guided, self.has_added_db = SIDE_INFO in contract.inputs, ADDED_DB in contract.inputs
         self._backend, self._variant = backend, variant
         self._variants: dict[tuple[int | None, int], Backend] = {}
         self._users: WeakSet[Stream | Batch] = WeakSet()
@@ -56,7 +54,7 @@ class Model:
     def plays_audio(self) -> bool:
         """Whether one channel of audio at a known rate goes in and one comes out."""
         ports = self._ports
-        timed = [port for port in ports.inputs.values() if port.axis is not None and port.name != codes.SIGNAL]
+        timed = [port for port in ports.inputs.values() if port.axis is not None and port.lost is None]
         return (
             bool(self.input_rate and self.output_rate)
             and len(timed) == len(ports.outputs) == 1

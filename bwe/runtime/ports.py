@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from bwe.contract import ADDED_DB, ADDED_DB_RANGE, METADATA_KEY, Contract, Signal
+from bwe.contract import ADDED_DB, METADATA_KEY, SIDE_INFO, Contract, Signal
 from bwe.errors import BweError
-from bwe.runtime import side_info as codes
 from bwe.runtime.backend import Session
 
 MAX_STEPS = 1 << 24  # of a hop or a delay
@@ -38,10 +37,10 @@ def as_float(value: Any, name: str, limit: float) -> np.ndarray:
     return array
 
 
-def as_added_db(value: Any) -> np.ndarray:
-    array, (low, high) = as_array(value, ADDED_DB), ADDED_DB_RANGE
-    if array.dtype.kind not in "iuf" or not np.all((low <= array) & (array <= high)):
-        raise BweError(f"the added level is from {low} to {high} dB, not {value}")
+def in_range(value: Any, name: str, limits: Sequence[float], lost: int | None = None) -> np.ndarray:
+    array, (low, high) = as_array(value, name), limits
+    if array.dtype.kind not in "iufb" or not np.all((low <= array) & (array <= high) | (array == lost)):
+        raise BweError(f"{name} is from {low} to {high}" + f", or {lost} for a lost code" * (lost is not None))
     return array
 
 
@@ -50,7 +49,7 @@ class Port:
 
     def __init__(self, name: str, signal: Signal, buffer: np.ndarray) -> None:
         self.name, self.hop, self.delay, self.axis = name, signal.hop, signal.delay, signal.axis
-        self.dtype = buffer.dtype
+        self.dtype, self.range, self.lost, self.slack = buffer.dtype, signal.range, signal.lost, signal.slack
         self.peak = MAX_AUDIO_PEAK if signal.rate else float(np.finfo(np.float32).max)
         self.graph_shape = buffer.shape
         if self.axis is not None and buffer.size == self.hop:
@@ -59,16 +58,12 @@ class Port:
 
     def convert(self, value: Any) -> np.ndarray:
         """`value` in this signal's type, or a refusal if it holds anything that must not reach the state."""
-        if self.name == ADDED_DB:
-            return as_added_db(value).astype(self.dtype)
-        if self.dtype.kind == "f":
+        if self.dtype.kind == "f" and not self.range:
             return as_float(value, self.name, self.peak).astype(self.dtype, copy=False)
         array = as_array(value, self.name)
-        if array.size and array.dtype.kind not in "iub":
+        if array.size and self.dtype.kind != "f" and array.dtype.kind not in "iub":
             raise BweError(f"{self.name} must be integers, not {array.dtype}")
-        if array.size and self.name == codes.SIGNAL and (array.min() < codes.LOST or array.max() > codes.HIGHEST):
-            raise BweError(f"{self.name} codes run from 0 to {codes.HIGHEST}, or {codes.LOST} for a lost one")
-        return array.astype(self.dtype, copy=False)
+        return (in_range(array, self.name, self.range, self.lost) if self.range else array).astype(self.dtype)
 
     def check(self, value: Any, *, one_hop: bool) -> np.ndarray:
         """`convert`, for exactly one hop or for any length of time."""
@@ -112,7 +107,7 @@ class Ports:
         """A call's arguments by input name. `signal` is the first time input, or a mapping of inputs."""
         given = dict(signal) if isinstance(signal, Mapping) else {self.main.name: signal}
         if side_info is not None:
-            given[codes.SIGNAL] = side_info
+            given[SIDE_INFO] = side_info
         for name in given.keys() - self.inputs.keys():
             raise BweError(f"{self._model} takes no {name}; its inputs are {', '.join(self.inputs)}")
         return given
@@ -126,12 +121,12 @@ class Ports:
         """Refuse a hop that lacks a time input. An input without time keeps its last value, at first zeros."""
         for name, port in self.inputs.items():
             if port.axis is not None and name not in given:
-                advice = f", with {codes.LOST} for a lost code" if name == codes.SIGNAL else ""
+                advice = "" if port.lost is None else f", with {port.lost} for a lost code"
                 raise BweError(f"{self._model} needs {name} on every hop{advice}")
 
 
 def _fits(signal: Signal, buffer: np.ndarray, streams: int) -> bool:
-    numbers = signal.axis or 0, signal.hop, signal.delay, signal.rate or 0, streams
+    numbers = signal.axis or 0, signal.hop, signal.delay, signal.rate or 0, signal.slack, streams
     return (
         all(type(number) is int and 0 <= number <= MAX_STEPS for number in numbers)
         and (streams == 1 or buffer.shape[:1] == (streams,))

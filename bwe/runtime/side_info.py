@@ -1,4 +1,4 @@
-"""Side information for guided models: its codes, and the file that carries them.
+"""Side information for guided models, as a file of 4-bit codes.
 
 The file is a 24-byte little-endian header, then the codes, two a byte with the earlier in the high half, the channels
 of each hop side by side. The header holds `BWES`, the version and the channel count (16 bits each), 8 bytes that
@@ -18,11 +18,7 @@ import numpy as np
 from bwe.errors import BweError, check_version
 from bwe.store.files import replacing
 
-SIGNAL = "side_info"
-LOST = -1
-HIGHEST = 15
-SLACK_HOPS = 8  # a codec pads or trims the end of its output by up to a few of its own frames
-
+_HIGHEST = 15
 _MAGIC = b"BWES"
 _VERSION = 1
 _HEADER = struct.Struct("<4sHH8sII")
@@ -60,12 +56,12 @@ class SideInfo:
         if not channels or zlib.crc32(payload) != checksum:
             raise BweError(f"{path} is damaged: its checksum is wrong")
         packed = np.frombuffer(payload, np.uint8)
-        codes = np.stack([packed >> 4, packed & HIGHEST], axis=1).ravel()[:count]
+        codes = np.stack([packed >> 4, packed & _HIGHEST], axis=1).ravel()[:count]
         return cls(codes.astype(np.int32).reshape(hops, channels), tag, str(path))
 
     def write(self, path: str | Path) -> None:
-        if ((self.codes < 0) | (self.codes > HIGHEST)).any():
-            raise BweError(f"a side-information file holds only codes from 0 to {HIGHEST}")
+        if ((self.codes < 0) | (self.codes > _HIGHEST)).any():
+            raise BweError(f"a side-information file holds only codes from 0 to {_HIGHEST}")
         hops, channels = self.codes.shape
         codes = np.pad(self.codes.ravel(), (0, self.codes.size % 2)).astype(np.uint8)
         payload = (codes[::2] << 4 | codes[1::2]).tobytes()

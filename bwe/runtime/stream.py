@@ -10,11 +10,10 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy import ndarray, vdot
 
-from bwe.contract import ADDED_DB, Contract
+from bwe.contract import SIDE_INFO, Contract
 from bwe.errors import BweError
-from bwe.runtime import side_info as codes
 from bwe.runtime.backend import Session
-from bwe.runtime.ports import Ports, unwrap
+from bwe.runtime.ports import Port, Ports, unwrap
 from bwe.runtime.side_info import SideInfo
 from bwe.runtime.stats import LatencyStats
 
@@ -39,22 +38,22 @@ class Stream:
         self._session, self._advance = session, session.step
         self._ports = ports = Ports(contract, session)
         self._timed = {name: port for name, port in ports.inputs.items() if port.axis is not None}
-        self._guided = codes.SIGNAL in self._timed and ports.main.name != codes.SIGNAL
         self._begin()
 
         # All that the short path of `step` touches. It serves one float signal in, with or without a code, and one out.
         self._input = ports.main.buffer
         self._output = next(iter(ports.outputs.values())).buffer
-        self._code = self._timed[codes.SIGNAL].buffer if self._guided else None
-        short = len(self._timed) == 1 + self._guided and len(ports.outputs) == 1 and self._input.dtype == np.float32
-        self._short_shape = self._input.shape if short and (self._code is None or self._code.size == 1) else None
+        side = self._timed.get(SIDE_INFO)
+        self._code = side if side and side.range and side.buffer.size == 1 else None
+        short = len(self._timed) == 1 + bool(self._code) and len(ports.outputs) == 1 and not ports.main.range
+        self._short_shape = self._input.shape if short and self._input.dtype == np.float32 else None
         self._safe_energy = min(ports.main.peak**2, 1e30)
 
     def _begin(self) -> None:
         self._hops = 0
         self._pending = {name: port.time_first(port.buffer)[:0].copy() for name, port in self._timed.items()}
         self._holding = False
-        self._codes_name = "side_info"
+        self._codes_name = SIDE_INFO
 
     @property
     def added_db(self) -> float:
@@ -83,7 +82,7 @@ class Stream:
             and vdot(hop, hop) < self._safe_energy  # false for NaN and infinity too
             and (out is None or (type(out) is ndarray and _can_hold(out, self._output)))
             and not self._holding
-            and (side_info is None if self._code is None else self._take_code(side_info))
+            and (side_info is None if self._code is None else _take_code(self._code, side_info))
         ):
             self._input[...] = hop
             self._advance()
@@ -96,14 +95,6 @@ class Stream:
         self._hops += 1
         self._record(perf_counter_ns() - start)
         return out
-
-    def _take_code(self, code: Any) -> bool:
-        if isinstance(code, (ndarray, np.generic)) and code.size == 1:
-            code = code.item()
-        if type(code) is not int or not codes.LOST <= code <= codes.HIGHEST or self._code is None:
-            return False
-        self._code[0] = code
-        return True
 
     def _step_checked(self, hop: Any, side_info: Any, out: Any, stream: Any) -> Any:
         if self._holding:
@@ -155,8 +146,9 @@ class Stream:
 
     def _restart(self) -> None:
         self._session.reset()
-        for name in self._ports.inputs.keys() - {ADDED_DB}:
-            self._ports.inputs[name].buffer.fill(0)
+        for port in self._ports.inputs.values():
+            if port.axis is not None or not port.range:  # a control keeps its setting
+                port.buffer.fill(0)
         self._begin()
 
     def _close(self) -> None:
@@ -165,9 +157,9 @@ class Stream:
     def _feed(self, given: dict[str, Any], *, final: bool) -> Any:
         ports, main = self._ports, self._ports.main
         codes_name = self._codes_name
-        if isinstance(side := given.get(codes.SIGNAL), (str, os.PathLike, SideInfo)):
+        if isinstance(side := given.get(SIDE_INFO), (str, os.PathLike, SideInfo)):
             side = side if isinstance(side, SideInfo) else SideInfo.read(os.fspath(side))
-            given[codes.SIGNAL], codes_name = side.codes_for(self._weights), side.name
+            given[SIDE_INFO], codes_name = side.codes_for(self._weights), side.name
         arrays = {name: ports.inputs[name].check(value, one_hop=False) for name, value in given.items()}
         queues = dict(self._pending)
         for name in arrays.keys() & queues.keys():
@@ -220,10 +212,10 @@ class Stream:
         needed = self._hops - (-len(queues[main.name]) // main.hop)
         for name, port in self._timed.items():
             held = self._hops - (-len(queues[name]) // port.hop)
-            slack = codes.SLACK_HOPS if name == codes.SIGNAL and (held or not final) else 0
+            slack = -(-port.slack // port.hop) if held or not final else 0
             if needed - held <= slack and not (final and held - needed > slack):
                 continue
-            if name != codes.SIGNAL:
+            if port.lost is None:
                 raise BweError(f"{name} covers {held} hops and {main.name} {needed}; they must be equally long")
             if not held:
                 raise BweError("a guided model needs side information: give side_info=, or --side-info from bwe-encode")
@@ -238,10 +230,9 @@ class Stream:
         audible = -(-len(rest[main.name]) // main.hop)
         padded = {}
         for name, queue in rest.items():
-            hop = self._timed[name].hop
+            hop, lost = self._timed[name].hop, self._timed[name].lost
             padded[name] = np.zeros((hops * hop, *queue.shape[1:]), queue.dtype)
-            if name == codes.SIGNAL:
-                padded[name][: audible * hop] = codes.LOST
+            padded[name][: audible * hop] = lost or 0
             queue = queue[: audible * hop]
             padded[name][: len(queue)] = queue
         return padded
@@ -269,6 +260,14 @@ class Stream:
                 target[index] = buffer
             self._record(perf_counter_ns() - start)
         self._hops += hops
+
+
+def _take_code(port: Port, code: Any) -> bool:
+    if isinstance(code, (ndarray, np.generic)) and code.size == 1:
+        code = code.item()
+    if fits := type(code) is int and bool(port.range and (port.range[0] <= code <= port.range[1] or code == port.lost)):
+        port.buffer[0] = code
+    return fits
 
 
 def _can_hold(target: ndarray, output: ndarray) -> bool:

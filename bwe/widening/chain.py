@@ -113,7 +113,7 @@ class ChainStream:
             input_rate, output_rate = model.input_rate or 0, model.output_rate or 0
             if rate == input_rate:
                 self._stages.append(stream)
-            elif model.has_added_db and input_rate == output_rate and rate == chain.output_rate:
+            elif model.contract.only_adds and rate == chain.output_rate:
                 self._stages.append(_Beside(stream, rate, input_rate))
                 continue
             else:

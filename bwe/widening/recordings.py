@@ -17,11 +17,11 @@ from bwe.audio.interrupts import on_interrupt
 from bwe.audio.reading import BLOCK_FRAMES, Damage
 from bwe.audio.spectrum import Spectrogram
 from bwe.audio.writing import subtype_keeping
+from bwe.contract import SIDE_INFO
 from bwe.errors import BweError
 from bwe.loading import load
-from bwe.runtime import side_info as codes
 from bwe.runtime.model import Model
-from bwe.runtime.side_info import SideInfo
+from bwe.runtime.side_info import SideInfo, weights_tag
 from bwe.runtime.stats import LatencyStats
 from bwe.widening.chain import Chain, check_layout
 
@@ -159,7 +159,7 @@ def _until_stopped(blocks: Iterator[np.ndarray], result: Result) -> Iterator[np.
 def encode(encoder: Model, source: str | Path, codec_delay_ms: float = 0) -> SideInfo:
     """The side information of an original recording, for decoded speech that comes `codec_delay_ms` late."""
     rate = encoder.input_rate
-    if list(encoder.contract.outputs) != [codes.SIGNAL] or not rate:
+    if list(encoder.contract.outputs) != [SIDE_INFO] or not rate:
         raise BweError(f"{encoder.name} is not an encoder of side information")
     if not 0 <= codec_delay_ms <= MAX_CODEC_DELAY_MS:
         raise BweError(f"the codec delay is from 0 to {MAX_CODEC_DELAY_MS} ms, not {codec_delay_ms}")
@@ -180,4 +180,4 @@ def encode(encoder: Model, source: str | Path, codec_delay_ms: float = 0) -> Sid
         parts = [process(lag), *(process(resampler.resample_chunk(block)) for block in reader.blocks())]
     reader.log_damage()
     parts += [process(resampler.resample_chunk(lag[:0], last=True)), np.stack([s.flush() for s in streams], axis=1)]
-    return SideInfo(np.concatenate(parts), codes.weights_tag(encoder.contract.weights))
+    return SideInfo(np.concatenate(parts), weights_tag(encoder.contract.weights))

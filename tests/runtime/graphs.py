@@ -9,6 +9,7 @@ from bwe.runtime.onnx import OnnxBackend
 
 HOP = 80
 DELAY = 3
+SLACK_HOPS = 8
 
 
 def repeater(*, guided=False, streams=1, rate=16000, delay=DELAY, hop=HOP):
@@ -21,7 +22,7 @@ def repeater(*, guided=False, streams=1, rate=16000, delay=DELAY, hop=HOP):
     if guided:
         constants["scale"] = np.array([0.01], np.float32)
         inputs.append(helper.make_tensor_value_info("side_info", TensorProto.INT32, [streams, 1]))
-        signals["side_info"] = Signal(1, 1)
+        signals["side_info"] = Signal(1, 1, range=[0, 15], lost=-1, slack=SLACK_HOPS)
         nodes = [
             helper.make_node("Cast", ["side_info"], ["code"], to=TensorProto.FLOAT),
             helper.make_node("Mul", ["code", "scale"], ["scaled"]),

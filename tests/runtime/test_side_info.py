@@ -3,8 +3,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import bwe
-from bwe.runtime.side_info import SLACK_HOPS, SideInfo, weights_tag
-from tests.runtime.graphs import HOP, noise, running
+from bwe.runtime.side_info import SideInfo, weights_tag
+from tests.runtime.graphs import HOP, SLACK_HOPS, noise, running
 
 CODES = np.random.default_rng(0).integers(0, 16, 51).astype(np.int32)
 AUDIO = noise(50 * HOP + 7)

@@ -57,6 +57,12 @@ def test_a_step_graph_gives_the_same_sound(kind, backend):
         assert snr_db(EXPECTED[kind], model.extend(EXPECTED["audio"])) > 80
 
 
+def test_a_first_version_contract_gains_what_the_name_side_info_implied():
+    stored = Contract.from_json((STORED / "guided.contract.json").read_text())
+    with bwe.load(STORED / "guided.safetensors", backend="onnx") as model:
+        assert stored == model.contract and stored.inputs["side_info"].lost == -1
+
+
 def test_the_reports_inside_a_step_graph():
     graph = onnx.load(STORED / "small.int8.onnx")
     assert Contract.of(graph).precision == "int8"

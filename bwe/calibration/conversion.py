@@ -12,8 +12,8 @@ import onnx
 
 from bwe.calibration import half
 from bwe.calibration.feeds import Feed, Feeder
-from bwe.calibration.graphs import MOVES, editable, finished
-from bwe.calibration.layers import find_layers, quantize
+from bwe.calibration.graphs import MOVES
+from bwe.calibration.layers import find_layers, quantize, unshare_int8_weights
 from bwe.calibration.record import Calibration, bundled_for
 from bwe.calibration.sensitivity import calibrate
 from bwe.calibration.streaming import Error, Reference
@@ -22,7 +22,6 @@ from bwe.contract import METADATA_KEY, PRECISIONS, Contract
 from bwe.errors import BweError
 from bwe.graph.editable import Graph
 from bwe.graph.report import metadata
-from bwe.graph.weights import unshare_int8_weights
 
 # The least band SNR against FP32 that is accepted. The first applies to engines, whose sums run in another order.
 LIMITS_DB = {"fp32": 40.0, "fp16": 30.0, "int8": 20.0}
@@ -98,7 +97,7 @@ def describe_error(error: Error, precision: str) -> str:
 
 
 def _to_fp16(model: onnx.ModelProto, feeds: dict[str, Feed]) -> tuple[onnx.ModelProto, Error, dict[str, Any]]:
-    graph = editable(model)
+    graph = Graph.from_proto(model)
     ranges, reference = half.measure(model, feeds)
     unsafe = ranges.out_of_range | ranges.accumulating
     # In a network with no norms or biases everything follows the audio's level, so there the error has to decide.
@@ -141,11 +140,11 @@ def _calibration(model: onnx.ModelProto, file: Path | None, data: Path | None) -
 def _to_int8(
     model: onnx.ModelProto, calibration: Calibration, feeds: dict[str, Feed]
 ) -> tuple[onnx.ModelProto, Error, dict[str, Any]]:
-    graph = editable(model)
+    graph = Graph.from_proto(model)
     limits = calibration.limits(find_layers(graph))
-    quantized = editable(quantize(model, limits))
+    quantized = Graph.from_proto(quantize(model, limits))
     unshare_int8_weights(quantized)
-    result = finished(quantized, model)
+    result = quantized.finished()
     return result, Reference.of(model, feeds).error_of_graph(result), _shares(graph, {x.result for x in limits})
 
 

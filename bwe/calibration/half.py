@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import onnx
 
 from bwe.calibration.feeds import Feed
-from bwe.calibration.graphs import MOVES, editable, finished
+from bwe.calibration.graphs import MOVES
 from bwe.calibration.streaming import Reference, Streamer
-from bwe.contract import STATE_IN, STATE_OUT, Contract
+from bwe.contract import Contract
 from bwe.graph.editable import Graph, Node
+from bwe.graph.states import is_state
 
 # A measured peak must leave a factor of 16 to FP16's largest and to its smallest normal number.
 LARGEST_PEAK = 2.0**12
@@ -37,10 +39,10 @@ class Ranges:
 
 def measure(model: onnx.ModelProto, feeds: dict[str, Feed]) -> tuple[Ranges, Reference]:
     """Stream `feeds`, which include the stress probes, and watch the peak of every computed tensor."""
-    graph = editable(model)
+    graph = Graph.from_proto(model)
     taps = [name for node in graph.nodes if node.op not in MOVES for name in node.outputs if _is_float(graph, name)]
-    taps = [name for name in taps if all(graph.types[name][1])]
-    starts = np.cumsum([0, *(np.prod(graph.types[name][1], dtype=int) for name in taps)])
+    taps = [name for name in taps if all(graph.shape(name))]
+    starts = np.cumsum([0, *(np.prod(graph.shape(name), dtype=int) for name in taps)])
     streamer = Streamer(model, taps)
     peaks, outputs = {}, {}
     for label, feed in feeds.items():
@@ -65,15 +67,15 @@ def measure(model: onnx.ModelProto, feeds: dict[str, Feed]) -> tuple[Ranges, Ref
 
 def choose(graph: Graph, unsafe: set[str], excluded: Collection[str] = ()) -> set[str]:
     """The nodes, each named by its first output, that run in FP16 when the `unsafe` tensors may not."""
-    # Moved values keep one type, so that no cast splits a cache from its Concat and Slice.
+    # Moved values keep one type, so that no cast comes between a state and the nodes that carry it.
     moves = [node for node in graph.nodes if node.op in MOVES and _is_float(graph, node.outputs[0])]
-    states = [(name, STATE_OUT + name.removeprefix(STATE_IN)) for name in graph.inputs if name.startswith(STATE_IN)]
-    group_of = _groups([*([n for n in _floats(graph, node) if n not in graph.constants] for node in moves), *states])
+    carried = ([name for name in _floats(graph, node) if name not in graph.constants] for node in moves)
+    group_of = _groups([*carried, *graph.states().items()])
     unsafe = unsafe | {node.outputs[0] for node in moves if unsafe.intersection(node.inputs)}
-    signals = {name for name in (*graph.inputs, *graph.outputs) if not name.startswith((STATE_IN, STATE_OUT))}
+    signals = {name for name in (*graph.inputs, *graph.outputs) if not is_state(name)}
     # TensorRT's compiler fails on a reshape, then a cast, then a recurrence over several steps.
     looped = {node.inputs[0] for node in graph.nodes if node.op in ("GRU", "LSTM", "RNN")}
-    looped = {name for name in looped if graph.types[name][1][0] > 1}
+    looped = {name for name in looped if graph.shape(name)[0] > 1}
     unsafe_groups = {group_of.get(name, name) for name in unsafe | signals | looped}
 
     able = [
@@ -104,25 +106,19 @@ def choose(graph: Graph, unsafe: set[str], excluded: Collection[str] = ()) -> se
 
 def retype(model: onnx.ModelProto, half: set[str]) -> onnx.ModelProto:
     """`model` with the nodes in `half`, their weights and their states in FP16, and casts at the borders."""
-    graph = editable(model)
+    graph = Graph.from_proto(model)
     typed = {node: _floats(graph, node) for node in graph.nodes}
     narrow = {name for node in graph.nodes if node.outputs[0] in half for name in node.outputs if name in typed[node]}
-    narrow |= {STATE_IN + name.removeprefix(STATE_OUT) for name in narrow if name.startswith(STATE_OUT)}
+    narrow |= {old for old, new in graph.states().items() if new in narrow}
     for name in narrow:
-        graph.types[name] = np.dtype(np.float16), graph.types[name][1]
-    converted: dict[str, str] = {}
+        graph.types[name] = np.dtype(np.float16), graph.shape(name)
 
+    @cache
     def other_type(name: str) -> str:
-        if name not in converted:
-            dtype = np.dtype(np.float32 if name in narrow else np.float16)
-            converted[name] = result = graph.fresh(f"{name}/{dtype.name}".replace("state_", "held_", 1))
-            graph.types[result] = dtype, graph.types[name][1]
-            if name in graph.constants:
-                graph.constants[result] = graph.constants[name].astype(dtype)
-            else:
-                to = onnx.helper.np_dtype_to_tensor_dtype(dtype)
-                graph.nodes.append(Node("Cast", [name], [result], {"to": to}, result))
-        return converted[name]
+        dtype = np.dtype(np.float32 if name in narrow else np.float16)
+        result = graph.cast(name, dtype)
+        graph.types[result] = dtype, graph.shape(name)
+        return result
 
     for node in graph.drain():
         for index, name in enumerate(node.inputs):
@@ -130,11 +126,11 @@ def retype(model: onnx.ModelProto, half: set[str]) -> onnx.ModelProto:
             if is_data and (name in narrow) != (node.outputs[0] in half):
                 node.inputs[index] = other_type(name)
         graph.nodes.append(node)
-    return finished(graph, model)
+    return graph.finished()
 
 
 def _is_float(graph: Graph, name: str) -> bool:
-    return name in graph.types and graph.types[name][0] == np.float32
+    return name in graph.types and graph.dtype(name) == np.float32
 
 
 def _floats(graph: Graph, node: Node) -> list[str]:
@@ -161,16 +157,13 @@ def _groups(links: Iterable[Iterable[str]]) -> dict[str, str]:
 
 def _accumulating(graph: Graph) -> set[str]:
     """States computed from their own past, and the arithmetic on them: no short probe shows where those end up."""
-    moved: dict[str, set[str]] = defaultdict(set, {n: {n} for n in graph.inputs if n.startswith(STATE_IN)})
+    moved: dict[str, set[str]] = defaultdict(set, {n: {n} for n in graph.states()})
     computed: dict[str, set[str]] = defaultdict(set)
     for node in graph.nodes:
         carried, changed = (set().union(*(side[name] for name in node.inputs)) for side in (moved, computed))
         for name in filter(None, node.outputs):
             moved[name], computed[name] = (carried, changed) if node.op in MOVES else (set(), carried | changed)
-    found = set()
-    for name in graph.inputs:
-        if name in computed[updated := STATE_OUT + name.removeprefix(STATE_IN)]:
-            found |= {name, updated}
+    found = {name for old, new in graph.states().items() if old in computed[new] for name in (old, new)}
     for node in graph.nodes:
         values = node.inputs[1:] if node.op == "Where" else node.inputs
         if node.op in MOVES | _ARITHMETIC | {"Cast", "CumSum", "Mod", "Where"} and found.intersection(values):

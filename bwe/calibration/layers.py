@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from bwe.calibration.graphs import editable, finished
 from bwe.graph.editable import Graph, Node
 
 LEVELS = 127
@@ -46,7 +45,7 @@ def find_layers(graph: Graph) -> list[Layer]:
         result, terms = node.outputs[0], weights.size // weights.shape[_channel_axis(node)]
         if terms >= FEWEST_TERMS:
             norm = float(np.linalg.norm(weights.astype(np.float64)))
-            multiply_adds = math.prod(graph.types[result][1]) * terms
+            multiply_adds = math.prod(graph.shape(result)) * terms
             layers.append(Layer(result, node.inputs[0], node.name or result, weights.size, norm, multiply_adds))
     return layers
 
@@ -56,13 +55,13 @@ def quantize(model: onnx.ModelProto, limits: Mapping[Layer, float]) -> onnx.Mode
 
     Biases and results stay float.
     """
-    graph = editable(model)
+    graph = Graph.from_proto(model)
     limit_of = {layer.result: limit for layer, limit in limits.items()}
     pairs: dict[tuple[str, float], str] = {}
 
     def add(op: str, source: str, scale: np.ndarray, dtype: type, **attrs: int) -> str:
         result = graph.add(op, source, scale, np.zeros(scale.shape, np.int8), **attrs)
-        graph.types[result] = np.dtype(dtype), graph.types[source][1]
+        graph.types[result] = np.dtype(dtype), graph.shape(source)
         return result
 
     for node in graph.drain():
@@ -77,7 +76,22 @@ def quantize(model: onnx.ModelProto, limits: Mapping[Layer, float]) -> onnx.Mode
             levels = graph.operand(np.rint(weights / scales).astype(np.int8))
             node.inputs[:2] = pairs[key], add("DequantizeLinear", levels, scales.ravel(), np.float32, axis=axis)
         graph.nodes.append(node)
-    return finished(graph, model)
+    return graph.finished()
+
+
+def unshare_int8_weights(graph: Graph) -> None:
+    """Give each INT8 layer constants of its own.
+
+    On x86 without VNNI, ONNX Runtime makes an unsigned copy of each layer's weights and zero point, under a name that
+    it derives from theirs, and refuses the graph if two layers share one.
+    """
+    for node in graph.nodes:
+        if node.op == "DequantizeLinear" and node.inputs[0] in graph.constants:
+            for index, role in ((0, "levels"), (2, "zero")):
+                if node.input(index) in graph.constants:
+                    own = graph.fresh(f"{node.outputs[0]}/{role}")
+                    graph.constants[own] = graph.constants[node.inputs[index]]
+                    node.inputs[index] = own
 
 
 def _channel_axis(node: Node) -> int:

@@ -9,12 +9,12 @@ import onnx
 
 from bwe.calibration import ranges
 from bwe.calibration.feeds import Feeder
-from bwe.calibration.graphs import editable
 from bwe.calibration.layers import Layer, find_layers, quantize
 from bwe.calibration.progress import progress
 from bwe.calibration.record import Calibration, Entry, identity
 from bwe.calibration.streaming import Reference
 from bwe.errors import BweError
+from bwe.graph.editable import Graph
 
 SECONDS = 30.0
 TARGET_DB = 30.0
@@ -34,7 +34,7 @@ def calibrate(
     feeder = Feeder(model)
     if feeder.contract.precision != "fp32":
         raise BweError(f"calibration needs the fp32 step graph, and this one is {feeder.contract.precision}")
-    layers = find_layers(editable(model))
+    layers = find_layers(Graph.from_proto(model))
     if not layers:
         raise BweError("the model has no convolution or matrix product with constant weights, so nothing can be INT8")
     clips = feeder.recordings(data, seconds)

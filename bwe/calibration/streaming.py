@@ -26,11 +26,7 @@ class Streamer:
     def __init__(self, model: onnx.ModelProto, taps: Sequence[str] = ()) -> None:
         self._signals = list(Contract.of(model).outputs)
         self._taps = list(taps)
-        known = {value.name for value in model.graph.output}
-        tapped = onnx.ModelProto()
-        tapped.CopyFrom(model)
-        tapped.graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(taps) if name not in known)
-        self._session = literal_session(tapped)
+        self._session = literal_session(model, taps)
 
     def run(self, feed: Feed, watch: Callable[[list[np.ndarray]], None] | None = None) -> Feed:
         """The outputs of one stream from the initial state. `watch` is given the taps of each hop."""

@@ -10,9 +10,7 @@ import math
 
 import numpy as np
 import onnx
-from onnx import TensorProto
 
-from bwe.calibration.graphs import editable, finished
 from bwe.graph.editable import Graph, Node
 
 _POINTS = 4
@@ -20,24 +18,16 @@ _POINTS = 4
 
 def with_fp16_sums(model: onnx.ModelProto) -> onnx.ModelProto:
     """`model` with that error added to each FP16 product. It is for measuring, under `as_float32` with rounding."""
-    graph = editable(model)
-    for node in graph.drain():
-        if node.op in ("Conv", "ConvTranspose", "Gemm", "MatMul") and graph.types[node.outputs[0]][0] == np.float16:
-            graph.add("Cast", _noisy_product(graph, node), to=TensorProto.FLOAT16)
-            graph.nodes[-1].outputs = node.outputs
-        else:
-            graph.nodes.append(node)
-    return finished(graph, model)
+    graph = Graph.from_proto(model)
+    graph.apply(dict.fromkeys(("Conv", "ConvTranspose", "Gemm", "MatMul"), _noisy_product))
+    return graph.finished()
 
 
-def _noisy_product(graph: Graph, node: Node) -> str:
-    def widened(name: str) -> str:
-        if name in graph.constants:
-            return graph.operand(graph.constants[name].astype(np.float32))
-        return graph.add("Cast", name, to=TensorProto.FLOAT)
-
-    source, weights, *bias = map(widened, filter(None, node.inputs))
-    order = _order_of_terms(node, graph.types[node.inputs[1]][1])
+def _noisy_product(graph: Graph, node: Node) -> str | None:
+    if graph.dtype(node.outputs[0]) != np.float16:
+        return None
+    source, weights, *bias = (graph.cast(name, np.float32) for name in node.inputs if name)
+    order = _order_of_terms(node, graph.shape(node.inputs[1]))
     points = min(_POINTS, order.size)
     gain = np.float32(math.sqrt((order.size - 1) / points))  # the last rounding is the result's own
     total = graph.add(node.op, source, weights, *bias, **node.attrs)
@@ -48,9 +38,9 @@ def _noisy_product(graph: Graph, node: Node) -> str:
         else:
             early = graph.add("Mul", weights, kept)
         running = graph.add(node.op, source, early, **node.attrs)
-        rounded = graph.add("Cast", graph.add("Cast", running, to=TensorProto.FLOAT16), to=TensorProto.FLOAT)
+        rounded = graph.cast(graph.cast(running, np.float16), np.float32)
         total = graph.add("Add", total, graph.add("Mul", graph.add("Sub", rounded, running), gain))
-    return total
+    return graph.cast(total, np.float16)
 
 
 def _order_of_terms(node: Node, shape: tuple[int, ...]) -> np.ndarray:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -98,8 +99,7 @@ class _Reference:
         return {n: (np.concatenate if has_batch[n] else np.stack)([part[n] for part in chosen]) for n in has_batch}
 
     def __call__(self, feeds: list[Values]) -> Values:
-        names = [value.name for value in self._session.get_outputs()]
-        return self.spread([dict(zip(names, run_quietly(self._session, feed), strict=True)) for feed in feeds])
+        return self.spread([run_quietly(self._session, feed) for feed in feeds])
 
 
 def _test_case(reference: _Reference, graph: Rewritten, streams: int, hops: int) -> tuple[list[Values], Values]:
@@ -170,14 +170,10 @@ def _first_stream(tensors: Values) -> Values:
 
 def _first_wrong(graph: Rewritten, signals: Values, hops: int) -> Node | None:
     """The first node whose streamed output is far from its offline one."""
-    step, offline = graph.graph.to_proto(), onnx.ModelProto()
-    offline.CopyFrom(graph.prepared)
-    made = {name for node in step.graph.node for name in node.output}
+    made = {name for node in graph.graph.nodes for name in node.outputs}
     watched = [(node, name, x) for node, name, x in graph.streams if x.name in made and not x.band and x.outer == 1]
-    step.graph.output.extend(onnx.ValueInfoProto(name=name) for name in {x.name for _, _, x in watched})
-    offline.graph.output.extend(onnx.ValueInfoProto(name=n) for _, n, _ in watched if n not in graph.outputs)
-    whole, session = literal_session(offline), literal_session(step)
-    expected = dict(zip((value.name for value in whole.get_outputs()), run_quietly(whole, signals), strict=True))
+    session = literal_session(graph.graph.to_proto(), (x.name for _, _, x in watched))
+    expected = run_quietly(literal_session(graph.prepared, (name for _, name, _ in watched)), signals)
     outputs = graph.outputs | {x.name: Signal(x.axis, x.steps) for _, _, x in watched}
     found = _run_hops(session, replace(graph, outputs=outputs), signals, hops, initial_state(session))
     for node, name, x in watched:
@@ -205,8 +201,7 @@ def _nudged(feed: Values) -> Values:
 
 def _windowed(rewritten: Rewritten, window: int) -> onnx.ModelProto:
     """The offline graph with each over-long attention cut to its last `window` keys."""
-    model = onnx.ModelProto()
-    model.CopyFrom(rewritten.prepared)
+    model = deepcopy(rewritten.prepared)
     sites = {node.name: (query, key) for node, query, key in rewritten.windowed}
     nodes = []
     for node in model.graph.node:

@@ -149,7 +149,7 @@ def _first_faithful(
             session = literal_session(graph)
             values = {name: x.cpu().numpy() for name, x in zip(names, longer, strict=True)}
             found = run_quietly(session, {value.name: values[value.name] for value in session.get_inputs()})
-            pairs = [(a.cpu().numpy(), b) for a, b in zip(expected, found, strict=True)]
+            pairs = [(a.cpu().numpy(), b) for a, b in zip(expected, found.values(), strict=True)]
             if all(a.shape == b.shape and snr_db(a, b) >= _REQUIRED_SNR_DB for a, b in pairs):
                 return graph
             problems.append("its graph differs from the module on a longer input")

@@ -8,9 +8,10 @@ from dataclasses import asdict, dataclass
 
 import onnx
 
-from bwe.contract import METADATA_KEY, STATE_IN, Contract, Signal
+from bwe.contract import METADATA_KEY, Contract, Signal
 from bwe.errors import BweError
 from bwe.graph.editable import declared
+from bwe.graph.states import is_state
 
 REPORT_KEY = "bwe.export"
 
@@ -57,7 +58,7 @@ def describe(model: onnx.ModelProto) -> list[str]:
         {name: signal for name, signal in side.items() if signal.axis is not None}
         for side in (contract.inputs, contract.outputs)
     )
-    states = [declared(value) for value in model.graph.input if value.name.startswith(STATE_IN)]
+    states = [declared(value) for value in model.graph.input if is_state(value.name)]
     size = sum(math.prod(shape) * dtype.itemsize for dtype, shape in states)
     hops = ", ".join(f"{_steps(signal.hop, signal)} of {name!r}" for name, signal in inputs.items())
     delays = ", ".join(f"{_steps(signal.delay, signal)} of {name!r}" for name, signal in outputs.items())

@@ -9,29 +9,31 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from bwe.contract import STATE_IN, STATE_OUT
 from bwe.errors import BweError
+from bwe.graph.states import is_state, next_state
 from bwe.runtime.onnx import inference_session, zeros_for
 
 Values = dict[str, np.ndarray]
 
 
-def literal_session(model: onnx.ModelProto) -> ort.InferenceSession:
-    """A session that runs the nodes as they are written, and is quick to open."""
+def literal_session(model: onnx.ModelProto, taps: Iterable[str] = ()) -> ort.InferenceSession:
+    """A session that runs the nodes as they are written, and is quick to open. The `taps` become outputs too."""
+    tapped, outputs = onnx.ModelProto(), {value.name for value in model.graph.output}
+    tapped.graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(taps) if name not in outputs)
     return inference_session(
-        model.SerializeToString(),
+        model.SerializeToString() + tapped.SerializeToString(),  # protobuf merges messages that follow each other
         graph_optimization_level=ort.GraphOptimizationLevel.ORT_DISABLE_ALL,
         enable_mem_pattern=False,  # both keep what the longest run needed
         enable_cpu_mem_arena=False,
     )
 
 
-def run_quietly(session: ort.InferenceSession, feeds: Values) -> list[np.ndarray]:
-    """Run `session`; a failure, which ONNX Runtime reports with classes of its own, becomes a `BweError`."""
+def run_quietly(session: ort.InferenceSession, feeds: Values) -> Values:
+    """Every output by name. A failure, which ONNX Runtime reports with classes of its own, becomes a `BweError`."""
     options = ort.RunOptions()
     options.log_severity_level = 4
     try:
-        return session.run(None, feeds, options)
+        return dict(zip((x.name for x in session.get_outputs()), session.run(None, feeds, options), strict=True))
     except Exception as error:
         text = str(error).strip()
         found = re.search(r"running (\w+) node\. Name:'(.*?)' Status Message: (?:\S+:\d+ .*?\) )?(.*)", text, re.S)
@@ -39,13 +41,12 @@ def run_quietly(session: ort.InferenceSession, feeds: Values) -> list[np.ndarray
 
 
 def initial_state(session: ort.InferenceSession) -> Values:
-    return {value.name: zeros_for(value) for value in session.get_inputs() if value.name.startswith(STATE_IN)}
+    return {value.name: zeros_for(value) for value in session.get_inputs() if is_state(value.name)}
 
 
 def run_hops(session: ort.InferenceSession, hops: Iterable[Values], state: Values) -> Iterator[Values]:
     """Drive a step graph with each hop's signals, advancing `state`, and yield all its outputs by name."""
-    names = [value.name for value in session.get_outputs()]
     for signals in hops:
-        results = dict(zip(names, run_quietly(session, signals | state), strict=True))
-        state.update({name: results[STATE_OUT + name.removeprefix(STATE_IN)] for name in state})
+        results = run_quietly(session, signals | state)
+        state.update({name: results[next_state(name)] for name in state})
         yield results

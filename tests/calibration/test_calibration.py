@@ -8,7 +8,6 @@ import soundfile
 from bwe.calibration import ranges
 from bwe.calibration.conversion import convert
 from bwe.calibration.feeds import Feeder
-from bwe.calibration.graphs import editable
 from bwe.calibration.layers import find_layers, quantize
 from bwe.calibration.record import Calibration
 from bwe.calibration.sensitivity import TARGET_DB, calibrate
@@ -16,6 +15,7 @@ from bwe.calibration.streaming import Reference
 from bwe.cli.calibrate import main
 from bwe.contract import Contract
 from bwe.errors import BweError
+from bwe.graph.editable import Graph
 from tests.calibration.graphs import HOP, Builder, small_model, write_recordings
 
 
@@ -51,11 +51,11 @@ def test_calibration_inside_an_export_shows_progress_only_on_a_terminal(is_termi
 
 def test_a_layer_that_the_calibration_lacks_is_named(tmp_path, caplog):
     model = small_model(weights="ab" * 8)
-    calibration, layers = calibrate(model, write_recordings(tmp_path), seconds=2), find_layers(editable(model))
+    calibration, layers = calibrate(model, write_recordings(tmp_path), seconds=2), find_layers(Graph.from_proto(model))
     assert "pointwise0/Conv" in {layer.name for layer in calibration.limits(layers)}
     assert not caplog.text
 
-    rescaled = find_layers(editable(small_model(inner_gain=2)))
+    rescaled = find_layers(Graph.from_proto(small_model(inner_gain=2)))
     shorter = replace(calibration, weights=None, layers=[x for x in calibration.layers if x.name != "pointwise0/Conv"])
     for lacking, found in [(calibration, rescaled), (shorter, layers)]:
         caplog.clear()
@@ -87,7 +87,7 @@ def test_weights_are_scaled_by_output_channel_even_if_one_is_dead(op, attributes
     weights[:, 0] = 0
     product = g.add(op, g.add("Reshape", g.audio, [1, HOP]), weights.T if attributes else weights, **attributes)
     model = g.finish(g.add("Div", product, gains))
-    converted = quantize(model, dict.fromkeys(find_layers(editable(model)), 1.0))
+    converted = quantize(model, dict.fromkeys(find_layers(Graph.from_proto(model)), 1.0))
     noise = {"noise": Feeder(model).probes()["full-scale noise"]}
     assert 35 < Reference.of(model, noise).error_of_graph(converted).snr_db < 55
 

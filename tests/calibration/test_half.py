@@ -5,17 +5,18 @@ from onnx.reference import ReferenceEvaluator
 
 from bwe.calibration.conversion import LIMITS_DB, convert, describe, half
 from bwe.calibration.feeds import Feeder
-from bwe.calibration.graphs import as_float32, editable
+from bwe.calibration.graphs import as_float32
 from bwe.calibration.streaming import Reference, Streamer
 from bwe.calibration.sums import with_fp16_sums
 from bwe.contract import Contract
 from bwe.errors import BweError
+from bwe.graph.editable import Graph
 from tests.calibration.graphs import HOP, Builder, small_model
 from tests.speech import snr_db
 
 
 def narrow_nodes(model):
-    graph = editable(model)
+    graph = Graph.from_proto(model)
     return {node.name for node in graph.nodes if graph.types[node.outputs[0]][0] == np.float16 and node.op != "Cast"}
 
 
@@ -24,14 +25,14 @@ def band_snr_db(model, converted):
 
 
 def all_in_half(model, *scopes):
-    return half.retype(model, {n.outputs[0] for n in editable(model).nodes if n.name.startswith(scopes)})
+    return half.retype(model, {n.outputs[0] for n in Graph.from_proto(model).nodes if n.name.startswith(scopes)})
 
 
 def test_layers_and_caches_go_to_fp16_while_audio_logs_and_norms_do_not():
     model = small_model()
     converted = convert(model, "fp16")
     onnx.checker.check_model(converted, full_check=True)
-    narrow, graph = narrow_nodes(converted), editable(converted)
+    narrow, graph = narrow_nodes(converted), Graph.from_proto(converted)
     assert {"entry/Conv", "depthwise0/Conv", "depthwise0/Concat", "pointwise1/Conv", "exit/Conv"} <= narrow
     assert not [name for name in narrow if "Log" in name or "Norm" in name or name == "analysis/Conv"]
     for side in (graph.inputs, graph.outputs):
@@ -43,7 +44,7 @@ def test_layers_and_caches_go_to_fp16_while_audio_logs_and_norms_do_not():
 
 
 def in_numpy_fp16(converted, feed):
-    graph, evaluator, outputs = editable(converted), ReferenceEvaluator(converted), []
+    graph, evaluator, outputs = Graph.from_proto(converted), ReferenceEvaluator(converted), []
     state = [np.zeros(graph.types[name][1], graph.types[name][0]) for name in graph.inputs[1:]]
     for hop in feed["audio"]:
         output, *state = evaluator.run(None, dict(zip(graph.inputs, [hop, *state], strict=True)))
@@ -155,7 +156,7 @@ def test_a_running_total_stays_fp32_however_small_it_was_on_the_probes():
     g.rename({g.add("Add", old, g.add("Mul", x, np.float32(0.1))): new})
     converted = convert(g.finish(g.conv("last", g.add("Sin", new), g.weights(1, 4, 1, 1)), rate=None), "fp16")
     assert "total/Add" not in narrow_nodes(converted)
-    assert editable(converted).types[old][0] == np.float32 and "second/Conv" in narrow_nodes(converted)
+    assert Graph.from_proto(converted).types[old][0] == np.float32 and "second/Conv" in narrow_nodes(converted)
 
 
 def test_an_error_past_the_limit_fails_the_export(monkeypatch):

@@ -7,9 +7,9 @@ import pytest
 
 from bwe.calibration import record
 from bwe.calibration.conversion import convert, describe
-from bwe.calibration.graphs import editable
 from bwe.calibration.sensitivity import calibrate
 from bwe.errors import BweError
+from bwe.graph.editable import Graph
 from bwe.targets.tensorrt.lint import lint
 from tests.calibration.graphs import small_model, write_recordings
 
@@ -35,7 +35,7 @@ def file(calibration, tmp_path):
 
 
 def quantized(model):
-    graph = editable(model)
+    graph = Graph.from_proto(model)
     behind = {node.outputs[0] for node in graph.nodes if node.op == "DequantizeLinear"}
     return {node.name for node in graph.nodes if len(behind.intersection(node.inputs)) == 2}
 
@@ -44,7 +44,10 @@ def test_a_folder_of_audio_gives_qdq_that_tensorrt_takes(data):
     converted = convert(MODEL, "int8", calibration_data=data)
     onnx.checker.check_model(converted, full_check=True)
     assert quantized(converted) == DENSE and lint(converted) == []
-    assert sum(x.size for x in editable(converted).constants.values() if x.dtype == np.int8 and x.ndim == 4) == 2560
+    assert (
+        sum(x.size for x in Graph.from_proto(converted).constants.values() if x.dtype == np.int8 and x.ndim == 4)
+        == 2560
+    )
     assert describe(converted)[2] == "kept in FP32: analysis/Conv"
 
 

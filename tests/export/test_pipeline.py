@@ -103,8 +103,7 @@ def test_a_batch_that_fails_the_check_is_reported_though_copies_pass_it(monkeypa
 
 def test_the_check_catches_a_cache_that_is_off_by_one_step(monkeypatch):
     def faulty(graph, optimize):
-        store = next(node for node in graph.nodes if node.op == "Slice")
-        store.inputs[1:3] = (graph.operand(graph.constants[name] - 1) for name in store.inputs[1:3])
+        graph.histories()[0].step -= 1
         return finish(graph, optimize)
 
     monkeypatch.setattr(pipeline, "finish", faulty)

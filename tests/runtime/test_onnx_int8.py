@@ -11,9 +11,10 @@ import pytest
 
 import bwe
 from bwe.calibration.conversion import convert
-from bwe.calibration.graphs import as_float32, editable
+from bwe.calibration.graphs import as_float32
 from bwe.calibration.layers import find_layers, quantize
 from bwe.calibration.streaming import Streamer
+from bwe.graph.editable import Graph
 from bwe.graph.report import REPORT_KEY, Report, metadata
 from bwe.runtime.onnx import inference_session
 from tests.calibration.graphs import HOP, Builder, small_model, write_recordings
@@ -36,7 +37,7 @@ def saturating_model():
         x = g.add("Tanh", g.add("MatMul", x, weights))
     model = g.finish(x)
     onnx.helper.set_model_props(model, metadata(model) | {REPORT_KEY: Report(1, 1, None).to_json()})
-    return quantize(model, dict.fromkeys(find_layers(editable(model)), 0.5))
+    return quantize(model, dict.fromkeys(find_layers(Graph.from_proto(model)), 0.5))
 
 
 # Haswell's sums saturate. Nehalem's do not, so it keeps the signed weights, as a processor with VNNI does.

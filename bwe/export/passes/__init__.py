@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import onnx
 
 from bwe.export.passes.caches import keys_by_row, share_histories
@@ -12,14 +10,6 @@ from bwe.export.passes.shapes import merge_views, split_after_view
 from bwe.export.passes.simplify import simplify
 from bwe.export.passes.spelling import respell
 from bwe.graph.editable import Graph
-
-_OPTIMIZATIONS: tuple[Callable[[Graph], None], ...] = (
-    drop_neutral,
-    share_histories,
-    keys_by_row,
-    merge_views,
-    split_after_view,
-)
 
 
 def finish(graph: Graph, optimize: bool) -> onnx.ModelProto:
@@ -30,7 +20,7 @@ def finish(graph: Graph, optimize: bool) -> onnx.ModelProto:
     if not optimize:
         return model
     graph = Graph.from_proto(model)
-    for optimization in _OPTIMIZATIONS:
+    for optimization in (drop_neutral, share_histories, keys_by_row, merge_views, split_after_view):
         graph.infer_types()
         optimization(graph)
         graph.prune()

@@ -20,6 +20,11 @@ def _passed_through(graph: Graph, node: Node) -> str | None:
 
 
 def drop_neutral(graph: Graph) -> None:
+    """`merge_views` removes the Identity that is left.
+
+    Before:  Where(all true, x, y), Add(x, 0) or Mul(x, 1)
+    After:   Identity(x)
+    """
     for node in graph.nodes:
         kept = _passed_through(graph, node)
         if kept and graph.types[kept] == graph.types[node.outputs[0]]:

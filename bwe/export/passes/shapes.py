@@ -14,7 +14,7 @@ ELEMENTWISE = (
 
 def repeats(graph: Graph, resize: Node) -> int | None:
     """The factor of a Resize that only repeats each step of the last axis."""
-    before, after = (graph.types[names[0]][1] for names in (resize.inputs, resize.outputs))
+    before, after = (graph.shape(names[0]) for names in (resize.inputs, resize.outputs))
     factor, rest = divmod(after[-1], max(before[-1], 1))
     scales = graph.constants[resize.inputs[2]].tolist() if resize.input(2) in graph.constants else []
     how = [
@@ -27,35 +27,34 @@ def repeats(graph: Graph, resize: Node) -> int | None:
 
 def _is_view(graph: Graph, node: Node) -> bool:
     if node.op == "Transpose":
-        shape = graph.types[node.inputs[0]][1]
+        shape = graph.shape(node.inputs[0])
         moved = [axis for axis in node.attrs["perm"] if shape[axis] != 1]
         return moved == sorted(moved)
     if node.op == "Gather":  # of the only item
-        return (
-            math.prod(graph.types[node.inputs[1]][1]) == graph.types[node.inputs[0]][1][node.attrs.get("axis", 0)] == 1
-        )
+        return math.prod(graph.shape(node.inputs[1])) == graph.shape(node.inputs[0])[node.attrs.get("axis", 0)] == 1
     return node.op in ("Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity")
 
 
 def merge_views(graph: Graph) -> None:
-    """Make each run of views one Reshape or none, and let frame-wise nodes work in the shape that their inputs had."""
-    origins: dict[str, str] = {}  # for the result of a view, the tensor that it shows
+    """Make each run of views one Reshape or none, and let frame-wise nodes work in the shape that their inputs had.
 
-    def shape(name: str) -> Shape:
-        return graph.types[name][1]
+    Before:  Transpose(Relu(Unsqueeze(Squeeze(x)))), where the Transpose only moves axes of length 1
+    After:   Reshape(Relu(x))
+    """
+    origins: dict[str, str] = {}  # for the result of a view, the tensor that it shows
 
     def view(source: str, result: str) -> None:
         origins[result] = source = origins.get(source, source)
-        target = graph.operand(shape(result))
+        target = graph.operand(graph.shape(result))
         graph.nodes.append(Node("Reshape", [source, target], [result], name=graph.fresh(f"{result}/view")))
 
     def seen_as(name: str, wanted: Shape) -> str:
-        if shape(origins[name]) == wanted:
+        if graph.shape(origins[name]) == wanted:
             return origins[name]
-        if shape(name) == wanted:
+        if graph.shape(name) == wanted:
             return name
         other = graph.fresh(f"{name}/inner")
-        graph.types[other] = graph.types[name][0], wanted
+        graph.types[other] = graph.dtype(name), wanted
         view(name, other)
         return other
 
@@ -64,13 +63,13 @@ def merge_views(graph: Graph) -> None:
             view(node.inputs[0], node.outputs[0])
             continue
         inner = _inner_shape(graph, node, origins)
-        node.inputs = [seen_as(name, inner or shape(name)) if name in origins else name for name in node.inputs]
+        node.inputs = [seen_as(name, inner or graph.shape(name)) if name in origins else name for name in node.inputs]
         graph.nodes.append(node)
         if inner:
             node.attrs = node.attrs if node.op in ELEMENTWISE else {**node.attrs, "axis": -1}
             results, node.outputs = node.outputs, [graph.fresh(f"{name}/inner") for name in node.outputs]
             for name, result in zip(node.outputs, results, strict=True):
-                graph.types[name] = graph.types[result][0], (*inner[:-1], shape(result)[-1])
+                graph.types[name] = graph.dtype(result), (*inner[:-1], graph.shape(result)[-1])
                 view(name, result)
     _skip_idle_views(graph)
 
@@ -80,31 +79,35 @@ def _inner_shape(graph: Graph, node: Node, origins: dict[str, str]) -> Shape | N
     signals = [name for name in node.inputs if name and name not in graph.constants]
     if not signals or not all(name in origins for name in signals) or not all(node.outputs):
         return None
-    outer = graph.types[signals[0]][1]
+    outer = graph.shape(signals[0])
     along_last = node.op in ("LayerNormalization", "Split") and node.attrs.get("axis", 0) in (-1, len(outer) - 1)
     if not outer or not (along_last or node.op in ELEMENTWISE):
         return None
-    alike = all(graph.types[name][1] == outer for name in signals)
+    alike = all(graph.shape(name) == outer for name in signals)
     vectors = all(graph.constants[name].ndim <= 1 for name in node.inputs if name in graph.constants)
-    if not (alike and vectors and (along_last or graph.types[node.outputs[0]][1] == outer)):
+    if not (alike and vectors and (along_last or graph.shape(node.outputs[0]) == outer)):
         return None
-    shapes = (graph.types[origins[name]][1] for name in signals)
+    shapes = (graph.shape(origins[name]) for name in signals)
     return next((shape for shape in shapes if shape[-1:] == outer[-1:] and shape != outer), None)
 
 
 def split_after_view(graph: Graph) -> None:
-    """Where every part of a vector is reshaped alike, as queries, keys and values are, reshape the whole first."""
+    """Where every part of a vector is reshaped alike, as queries, keys and values are, reshape the whole first.
+
+    Before:  q, k, v = Split(x);  Reshape(q);  Reshape(k);  Reshape(v)
+    After:   q, k, v = Split(Reshape(x))
+    """
     users = graph.users()
     for split in [node for node in graph.nodes if node.op == "Split" and not set(node.outputs) & set(graph.outputs)]:
         views = [users[name][0] for name in split.outputs if [user.op for user in users[name]] == ["Reshape"]]
-        shapes = {graph.types[view.outputs[0]][1] for view in views}
-        outer = graph.types[split.inputs[0]][1][: split.attrs.get("axis", 0)]
+        shapes = {graph.shape(view.outputs[0]) for view in views}
+        outer = graph.shape(split.inputs[0])[: split.attrs.get("axis", 0)]
         if len(views) < len(split.outputs) or len(shapes) > 1 or math.prod(outer) > 1 or math.prod(*shapes) == 1:
             continue
         (shape,) = shapes
         axis = next(axis for axis, size in enumerate(shape) if size > 1)
         whole, target = graph.fresh(f"{split.name}/view"), graph.operand([*shape[:axis], -1, *shape[axis + 1 :]])
-        graph.nodes.insert(graph.nodes.index(split), Node("Reshape", [split.inputs[0], target], [whole], name=whole))
+        graph.replace(split, Node("Reshape", [split.inputs[0], target], [whole], name=whole), split)
         split.inputs, split.attrs = [whole, graph.operand([shape[axis]] * len(views))], {"axis": axis}
         split.outputs = [view.outputs[0] for view in views]
         graph.nodes = [node for node in graph.nodes if node not in views]

@@ -29,6 +29,11 @@ def _onnxsim() -> ModuleType:
 
 
 def simplify(model: onnx.ModelProto, plain: bool) -> onnx.ModelProto:
+    """Fold constants, and merge nodes that repeat or follow each other.
+
+    Before:  Add(Conv(x, Transpose(weights)), bias)
+    After:   Conv(x, transposed weights, bias)
+    """
     skipped = _NEVER if plain else _NEVER + _WIDEN_WEIGHTS
     try:
         simplified, _ = _onnxsim().simplify(model, skipped_optimizers=skipped)

@@ -3,59 +3,42 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from bwe.graph.editable import Graph, Node, Shape
+from bwe.graph.editable import Graph, Node, Operand, Respelling, Shape
+from bwe.graph.operators import Rules, einsum_labels
 
-# A rule appends the nodes that replace `node` and returns the last one's result. Or it returns None to keep the node,
-# which it may have edited.
-Rule = Callable[[Graph, Node], str | None]
+_RULES: Rules[Respelling] = Rules()
 
 
 def respell(graph: Graph) -> None:
-    apply_rules(graph, _RULES)
+    """Each function below says what it does with its operator. For example:
+
+    Before:  Einsum("bti,oi->bto", x, weights)
+    After:   Reshape(MatMul(Reshape(x), Transpose(weights)))
+    """
+    graph.apply(_RULES)
 
 
-def apply_rules(graph: Graph, rules: Mapping[str, Rule]) -> None:
-    for node in graph.drain():
-        typed = all(name in graph.types for name in filter(None, (*node.inputs, *node.outputs)))
-        if node.op in rules and typed and rules[node.op](graph, node):
-            graph.nodes[-1].outputs = node.outputs
-        else:
-            graph.nodes.append(node)
+def stft_as_convolution(
+    graph: Graph, signal: str, shape: Shape, taper: np.ndarray, stride: int, dtype: np.dtype
+) -> list[Operand]:
+    """The operands of the Reshape that ends an STFT of the real `signal`, whose result has `shape`."""
+    impulses = np.fft.fft(np.diag(taper.astype(np.float64)))[:, : shape[2]].T
+    basis = np.stack([impulses.real, impulses.imag], 1).reshape(2 * shape[2], 1, -1).astype(dtype)
+    spectra = graph.add("Conv", graph.add("Reshape", signal, [shape[0], 1, -1]), basis, strides=[stride])
+    return [graph.add("Transpose", spectra, perm=[0, 2, 1]), shape]
 
 
-def _shape(graph: Graph, name: str) -> Shape:
-    return graph.types[name][1]
-
-
-def einsum_labels(graph: Graph, node: Node) -> tuple[list[str], str]:
-    """One label for each axis of each input, and of the result. Digits stand for the axes of an ellipsis."""
-    terms, arrow, result = node.attrs["equation"].replace(" ", "").partition("->")
-    if not arrow:
-        result = "..." * ("..." in terms) + "".join(sorted(c for c in terms if c.isalpha() and terms.count(c) == 1))
-    *inputs, result = (
-        term.replace("...", "0123456789"[7 + len(term) - len(_shape(graph, name)) :])
-        for term, name in zip([*terms.split(","), result], [*node.inputs, node.outputs[0]], strict=True)
-    )
-    return inputs, result
-
-
-def fourier_basis(taper: np.ndarray, bins: int) -> np.ndarray:
-    """Convolution weights `[2 * bins, 1, len(taper)]`: the real and the imaginary part of each bin."""
-    impulses = np.fft.fft(np.diag(taper.astype(np.float64)))[:, :bins].T
-    return np.stack([impulses.real, impulses.imag], 1).reshape(2 * bins, 1, -1)
-
-
+@_RULES.register("Einsum")
 def _einsum(graph: Graph, node: Node) -> str | None:
     """A product of two tensors as a batched MatMul, with a constant on the right."""
     if len(node.inputs) != 2:
         return None
-    (left, right), result = einsum_labels(graph, node)
+    (left, right), result = einsum_labels(node.attrs["equation"], [len(graph.shape(name)) for name in node.inputs])
     (a, left), (b, right) = sorted(zip(node.inputs, (left, right), strict=True), key=lambda x: x[0] in graph.constants)
-    pairs = {*zip(left, _shape(graph, a), strict=True), *zip(right, _shape(graph, b), strict=True)}
+    pairs = {*zip(left, graph.shape(a), strict=True), *zip(right, graph.shape(b), strict=True)}
     sizes = dict(pairs)
     repeats = len(set(left)) < len(left) or len(set(right)) < len(right)
     if repeats or len(sizes) < len(pairs) or (set(left) ^ set(right)) - set(result):
@@ -74,9 +57,10 @@ def _einsum(graph: Graph, node: Node) -> str | None:
     return graph.add("Transpose", product, perm=[order.index(label) for label in result])
 
 
+@_RULES.register("DFT")
 def _dft(graph: Graph, node: Node) -> str | None:
     """A product with the Fourier basis; TensorRT has no DFT."""
-    (dtype, shape), result = graph.types[node.inputs[0]], _shape(graph, node.outputs[0])
+    (dtype, shape), result = graph.types[node.inputs[0]], graph.shape(node.outputs[0])
     axis, inverse = node.attrs.get("axis", 1) % len(shape), node.attrs.get("inverse", 0)
     impulses = np.kron(np.eye(shape[axis]), np.array([[1], [1j]])[: shape[-1]])
     length = int(graph.constants[node.inputs[1]].item()) if node.input(1) else None
@@ -95,39 +79,33 @@ def _flat_indices(graph: Graph, node: Node) -> tuple[np.ndarray, Shape] | None:
     """Constant N-d indices as positions in their indexed axes flattened, and the shape of each item."""
     if node.inputs[1] not in graph.constants or node.attrs.get("batch_dims"):
         return None
-    indices, shape = graph.constants[node.inputs[1]], _shape(graph, node.inputs[0])
+    indices, shape = graph.constants[node.inputs[1]], graph.shape(node.inputs[0])
     depth = indices.shape[-1]
     return np.asarray(np.ravel_multi_index(tuple(np.moveaxis(indices, -1, 0)), shape[:depth], "wrap")), shape[depth:]
 
 
+@_RULES.register("GatherND")
 def _gather_nd(graph: Graph, node: Node) -> str | None:
     if not (found := _flat_indices(graph, node)):
         return None
     return graph.add("Gather", graph.add("Reshape", node.inputs[0], [-1, *found[1]]), found[0])
 
 
+@_RULES.register("ScatterND")
 def _scatter_nd(graph: Graph, node: Node) -> str | None:
     """An assignment to fixed places is a choice, for each place, between the old items and the new."""
     if node.attrs.get("reduction", "none") != "none" or not (found := _flat_indices(graph, node)):
         return None
-    (places, item), shape = found, _shape(graph, node.inputs[0])
+    (places, item), shape = found, graph.shape(node.inputs[0])
     choice = np.arange(math.prod(shape) // math.prod(item))
     choice[places.ravel()] = len(choice) + np.arange(places.size)
     both = [graph.add("Reshape", name, [-1, *item]) for name in (node.inputs[0], node.inputs[2])]
     return graph.add("Reshape", graph.add("Gather", graph.add("Concat", *both, axis=0), choice), shape)
 
 
+@_RULES.register("Transpose")
 def _transpose(graph: Graph, node: Node) -> str | None:
     """Every later pass may count on `perm`."""
     if "perm" in node.attrs:
         return None
-    return graph.add("Transpose", node.inputs[0], perm=list(range(len(_shape(graph, node.inputs[0]))))[::-1])
-
-
-_RULES: dict[str, Rule] = {
-    "Transpose": _transpose,
-    "Einsum": _einsum,
-    "DFT": _dft,
-    "GatherND": _gather_nd,
-    "ScatterND": _scatter_nd,
-}
+    return graph.add("Transpose", node.inputs[0], perm=list(range(len(graph.shape(node.inputs[0]))))[::-1])

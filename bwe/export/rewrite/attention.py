@@ -15,10 +15,12 @@ from bwe.errors import BweError
 from bwe.export.rewrite import positions
 from bwe.export.rewrite.band import MASKED, block, cut, plan, steady_hops
 from bwe.export.rewrite.context import Band, Context, Flow, Value
+from bwe.export.rewrite.errors import NotStreamableError
 from bwe.export.rewrite.history import after, arrival, delayed, filled, history, part, settled
 from bwe.export.rewrite.masks import find_site
 from bwe.export.rewrite.proof import TooFarError
 from bwe.graph.editable import Node, ancestors
+from bwe.graph.operators import einsum_labels
 
 _MOVES = ("Pad", "Concat", "Slice", "Gather", "GatherElements", "Reshape")
 
@@ -54,29 +56,31 @@ def result(
     return Flow(name, shape, traced.dtype, query_axis, band.delay, memory, 1, batch, band=band, key_axis=key_axis)
 
 
-def _landing(node: Node, operand: int, axis: int, rank: int) -> int:
-    """The output axis, counted from the end, that `axis` of a product's operand of `rank` axes becomes."""
+def _landing(node: Node, operand: int, axis: int, ranks: Sequence[int]) -> int:
+    """The output axis, counted from the end, that `axis` of a product's operand becomes."""
     if node.op != "Einsum":
-        return operand - 2 if axis >= rank - 2 else axis - rank
-    terms, _, output = node.attrs["equation"].replace(" ", "").partition("->")
-    head, dots, tail = terms.split(",")[operand].partition("...")
-    letter = head[axis] if axis < len(head) or not dots else tail[axis - rank]
-    head, dots, tail = output.partition("...")
-    return tail.index(letter) - len(tail) if letter in tail else head.index(letter) - len(output)
+        return operand - 2 if axis >= ranks[operand] - 2 else axis - ranks[operand]
+    terms, output = einsum_labels(node.attrs["equation"], ranks)
+    return output.index(terms[operand][axis]) - len(output)
 
 
-def scores(ctx: Context, node: Node) -> Flow:
-    """A product of queries with keys, or with a table of relative positions."""
+def scores(ctx: Context, node: Node) -> Flow | NotStreamableError:
+    """A product of queries with keys, or with a table of relative positions.
+
+    Scores that are shifted afterwards stream only in their shifted form. This rule then gives the end of the shift its
+    value, and returns a refusal for its own output, which is raised if anything else reads that.
+    """
     trace, output = ctx.trace, node.outputs[0]
     site = find_site(ctx, output)
     rank = len(trace.shapes[output][0])
     key_axis = site.key_axes[output] - rank
     query_axis = sum(trace.time_axes(output)) - 2 * rank - key_axis
     # For each operand, which of its own axes becomes the query or the key axis.
-    landings = []
-    for index, name in enumerate(node.inputs):
-        own = len(trace.shapes[name][0])
-        landings.append({_landing(node, index, axis, own): axis - own for axis in trace.time_axes(name)})
+    ranks = [len(trace.shapes[name][0]) for name in node.inputs]
+    landings = [
+        {_landing(node, index, axis, ranks): axis - ranks[index] for axis in trace.time_axes(name)}
+        for index, name in enumerate(node.inputs)
+    ]
     table = next((i for i, name in enumerate(node.inputs) if not trace.is_data(name) and key_axis in landings[i]), None)
     shifted = _shifted(ctx, output) if table is not None and len(landings[table]) == 1 else None
     sides = {
@@ -111,7 +115,7 @@ def scores(ctx: Context, node: Node) -> Flow:
         return found
     picked = ctx.graph.add("GatherElements", name, places.reshape(columns.shape).astype(np.int64), axis=key_axis)
     ctx.values[shifted] = replace(found, name=picked)
-    raise ctx.refuse("its scores are used before they are shifted to their keys", "Shift them first")
+    return ctx.refuse("its scores are used before they are shifted to their keys", "Shift them first")
 
 
 def _shifted(ctx: Context, name: str) -> str | None:

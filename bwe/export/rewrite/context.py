@@ -6,16 +6,16 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from bwe.contract import STATE_IN, STATE_OUT
 from bwe.export.rewrite import opset
 from bwe.export.rewrite.errors import HopError, NotStreamableError
 from bwe.export.rewrite.proof import Proof
 from bwe.export.rewrite.trace import Trace
 from bwe.graph.editable import Graph, Node, Operand, Shape
+from bwe.graph.operators import Rules
 
 
 @dataclass(frozen=True)
@@ -87,20 +87,11 @@ class Flow:
 
 # A tensor with no time axis is just its name.
 Value = Flow | str
-Rule = Callable[["Context", Node], Value | Sequence[Value | NotStreamableError]]
-SomeRule = TypeVar("SomeRule", bound=Rule)
-RULES: dict[str, Rule] = {}
+# What a rule makes of a node's output, or of each of them. A refusal in an output's place is raised if that is read.
+Outcome = Value | Sequence[Value | NotStreamableError]
+RULES: Rules[Callable[[Context, Node], Outcome]] = Rules()
 ANY = "*"
-
-
-def rule(*ops: str) -> Callable[[SomeRule], SomeRule]:
-    """Register the function that rewrites these operators when an input has a time axis."""
-
-    def register(function: SomeRule) -> SomeRule:
-        RULES.update(dict.fromkeys(ops, function))
-        return function
-
-    return register
+rule = RULES.register  # marks the function that rewrites these operators when an input has a time axis
 
 
 class Context:
@@ -112,13 +103,11 @@ class Context:
         self.trace, self.proof, self.options = trace, Proof(trace), options
         self.streams = trace.streams
         self.graph = Graph([*(spec.name for spec in trace.inputs), *trace.offline.outputs, *trace.offline.weights])
-        # A refusal is kept as the value of its node's outputs, and raised only if something needs them.
         self.values: dict[str, Value | NotStreamableError] = {}
         self.shared: dict[Any, Any] = {}
         self.rewritten: list[Node] = []  # the offline nodes whose constants and bounds were read off the trace
         self.longest_cache_hops = 0
         self.windowed: list[tuple[Node, int, int]] = []  # Softmax nodes cut to the window, with their two time axes
-        self._states = 0
 
     def apply(self, node: Node) -> list[Value | NotStreamableError]:
         """Rewrite `node`, and return what each of its outputs has become."""
@@ -226,9 +215,7 @@ class Context:
 
         `batch` is the axis that holds the streams; the state is stored with them in front.
         """
-        graph, key = self.graph, self._states
-        self._states += 1
-        order = list(range(len(shape)))
+        graph, order = self.graph, list(range(len(shape)))
         if self.streams > 1:
             if batch is None:
                 raise self.refuse("its state has no batch axis", "Export one stream")
@@ -236,10 +223,7 @@ class Context:
         turned = tuple(shape[axis] for axis in order)
         merged = self.streams > 1 and turned[0] > self.streams
         stored = (self.streams, turned[0] // self.streams, *turned[1:]) if merged else turned
-        old, new = f"{STATE_IN}{key}", f"{STATE_OUT}{key}"
-        graph.inputs.append(old)
-        graph.outputs.append(new)
-        graph.types[old] = graph.types[new] = dtype, stored
+        old, new = graph.add_state(dtype, stored)
         if stored != turned:
             old = graph.add("Reshape", old, turned)
         if order != sorted(order):

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from bwe.export.rewrite.context import Context, Flow, Value, rule
+from bwe.export.passes.spelling import stft_as_convolution
+from bwe.export.rewrite.context import Context, Flow, Outcome, Value, rule
 from bwe.export.rewrite.crop import steady
 from bwe.export.rewrite.frames import require_other_axes, within_frames
 from bwe.export.rewrite.history import history, opening, padded, require_plain_time, settled, windows
@@ -74,7 +75,7 @@ def _weights(ctx: Context, node: Node) -> list[Value]:
 
 
 @rule("Conv", "MaxPool", "AveragePool", "LpPool")
-def slide(ctx: Context, node: Node) -> Value | list[Value]:
+def slide(ctx: Context, node: Node) -> Outcome:
     x = ctx.stream(node.inputs[0])
     if x.axis == 0:
         return within_frames(ctx, node)
@@ -106,7 +107,7 @@ def _without_padding_in_the_mean(ctx: Context, mean: Flow, window: Window) -> Fl
 
 
 @rule("ConvTranspose")
-def spread(ctx: Context, node: Node) -> Value | list[Value]:
+def spread(ctx: Context, node: Node) -> Outcome:
     x = ctx.stream(node.inputs[0])
     if x.axis == 0:
         return within_frames(ctx, node)
@@ -143,7 +144,7 @@ def fold(ctx: Context, node: Node) -> Value:
 
 
 @rule("STFT")
-def stft(ctx: Context, node: Node) -> Value | list[Value]:
+def stft(ctx: Context, node: Node) -> Outcome:
     """A strided convolution with the windowed Fourier basis, which every target runs."""
     x, (stride,) = ctx.stream(node.inputs[0]), ctx.integers(node.inputs[1])
     if x.axis == 0:
@@ -151,12 +152,8 @@ def stft(ctx: Context, node: Node) -> Value | list[Value]:
     if x.shape[2:] not in ((), (1,)):
         raise ctx.refuse("its input is complex", "Transform the real and imaginary parts separately")
     taper = ctx.constant(node.inputs[2]) if node.input(2) else np.ones(ctx.integers(node.inputs[3]))
-    length, bins = len(taper), ctx.trace.shapes[node.outputs[0]][0][2]
     steps = ctx.whole(Fraction(x.steps, stride))
-    covered, delay = windows(ctx, x, length, stride)
-    angles = 2 * np.pi / length * np.outer(np.arange(bins), np.arange(length))
-    basis = (np.stack([np.cos(angles), -np.sin(angles)], 1) * taper).reshape(2 * bins, 1, length).astype(x.dtype)
-    graph = ctx.graph
-    spectra = graph.add("Conv", graph.add("Reshape", covered.name, [x.shape[0], 1, -1]), basis, strides=[stride])
-    frames = graph.add("Transpose", spectra, perm=[0, 2, 1])
-    return ctx.result(ctx.emit("Reshape", [frames, [x.shape[0], steps, bins, 2]], {})[0], [covered], steps, delay)
+    covered, delay = windows(ctx, x, len(taper), stride)
+    shape = (x.shape[0], steps, *ctx.trace.shapes[node.outputs[0]][0][2:])
+    operands = stft_as_convolution(ctx.graph, covered.name, shape, taper, stride, x.dtype)
+    return ctx.result(ctx.emit("Reshape", operands, {})[0], [covered], steps, delay)

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
 
 import numpy as np
 
-from bwe.export.rewrite.context import Context, Flow, Value, rule
+from bwe.export.rewrite.context import Context, Flow, Outcome, Value, rule
 from bwe.export.rewrite.errors import NotStreamableError
 from bwe.export.rewrite.frames import same_steps, within_frames
-from bwe.export.rewrite.history import aligned, edge_padded, padded, require_plain_time, settled, windows
+from bwe.export.rewrite.history import aligned, edge_padded, keep_edge, padded, require_plain_time, settled, windows
 from bwe.export.rewrite.proof import OPEN_END
 from bwe.graph.editable import Node
 
@@ -34,11 +33,6 @@ def steady(ctx: Context, values: list[int], what: str) -> int:
     if len(set(values)) > 1:
         raise ctx.refuse(f"{what} depends on the length of the whole input", "Count it from the start")
     return values[0]
-
-
-def _described(ctx: Context, name: str, x: Flow, output: int = 0) -> Flow:
-    """The output of a node that changed other axes of `x`, and whose change to time `x` already has."""
-    return ctx.result(name, [x], x.steps, x.delay, output=output, outer=x.outer)
 
 
 def _arguments(ctx: Context, name: str, default: list[int]) -> list[list[int]]:
@@ -71,8 +65,7 @@ def pad(ctx: Context, node: Node) -> Value:
     if not others.any():
         return x
     (name,) = ctx.emit("Pad", [x, others.ravel(), fill], {"mode": mode})
-    result = _described(ctx, name, x)
-    return replace(result, edge=x.edge, prefix=None) if x.edge else result
+    return keep_edge(x, ctx.result(name, [x], x.steps, x.delay, outer=x.outer))
 
 
 def _fixed_part(ctx: Context) -> NotStreamableError:
@@ -83,7 +76,7 @@ def _fixed_part(ctx: Context) -> NotStreamableError:
 
 
 @rule("Slice")
-def slice_(ctx: Context, node: Node) -> Value | list[Value]:
+def slice_(ctx: Context, node: Node) -> Outcome:
     x = ctx.stream(node.inputs[0])
     starts, ends = _arguments(ctx, node.inputs[1], []), _arguments(ctx, node.inputs[2], [])
     axes = [axis % x.rank for axis in ctx.integers(node.input(3), range(len(starts[0])))]
@@ -140,7 +133,7 @@ def _skewed(ctx: Context, node: Node, x: Flow, from_the_start: bool) -> Flow:
 
 
 @rule("Split")
-def split(ctx: Context, node: Node) -> Sequence[Value | NotStreamableError]:
+def split(ctx: Context, node: Node) -> Outcome:
     x = ctx.stream(node.inputs[0])
     axis = node.attrs.get("axis", 0) % x.rank
     sizes = np.array([[shape[axis] for shape in ctx.trace.shapes[name]] for name in node.outputs])
@@ -163,7 +156,7 @@ def _origins(ctx: Context, name: str) -> set[str]:
 
 
 @rule("Concat")
-def concat(ctx: Context, node: Node) -> Value | list[Value]:
+def concat(ctx: Context, node: Node) -> Outcome:
     """Along time, constants in front of one signal are padding, and whatever follows it is never reached."""
     trace = ctx.trace
     axis = node.attrs["axis"] % len(trace.shapes[node.outputs[0]][0])

@@ -205,7 +205,7 @@ def _finish(ctx: Context, given: onnx.ModelProto) -> Rewritten:
             reach = max(reach, x.memory * hop + math.ceil(hop / x.steps))
         else:
             signals[name], graph.types[name] = Signal(None, 0), (traced.values[name].dtype, traced.shapes[name][0])
-        if ctx.streams > 1 and (traced.batch_axis(name) != 0 or graph.types[name][1][0] != ctx.streams):
+        if ctx.streams > 1 and (traced.batch_axis(name) != 0 or graph.shape(name)[0] != ctx.streams):
             raise ctx.refuse(f"the output {name!r} does not start with the batch", "Export one stream")
         source = x.name if isinstance(x, Flow) else x
         graph.nodes.append(Node("Identity", [source], [name], name=graph.fresh(f"{name}/output")))

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from bwe.export.rewrite import attention, positions
-from bwe.export.rewrite.context import ANY, Context, Flow, Value, rule
+from bwe.export.rewrite.context import ANY, Context, Flow, Outcome, Value, rule
 from bwe.export.rewrite.history import aligned
 from bwe.graph.editable import Node, Operand
 
@@ -48,7 +48,7 @@ def same_steps(
 
 
 @rule(ANY)
-def within_frames(ctx: Context, node: Node) -> list[Value]:
+def within_frames(ctx: Context, node: Node) -> Outcome:
     if any(isinstance(x, Flow) and x.band for x in map(ctx.values.get, node.inputs)):
         return same_steps(ctx, node.op, attention.operands(ctx, node), node.attrs)
     inputs = operands(ctx, node.inputs)
@@ -84,7 +84,7 @@ def require_other_axes(ctx: Context, x: Flow, axes: Sequence[int]) -> None:
 
 @rule(*(f"Reduce{kind}" for kind in _REDUCTIONS), *_ONE_AXIS, *_OVER_SPACE)
 @rule("LayerNormalization", "MeanVarianceNormalization", "Trilu")
-def across_axes(ctx: Context, node: Node) -> list[Value]:
+def across_axes(ctx: Context, node: Node) -> Outcome:
     x = ctx.stream(node.inputs[0])
     axes = _mixed_axes(ctx, node, x.rank)
     require_other_axes(ctx, x, axes)
@@ -94,7 +94,7 @@ def across_axes(ctx: Context, node: Node) -> list[Value]:
 
 
 @rule("Softmax")
-def softmax(ctx: Context, node: Node) -> list[Value]:
+def softmax(ctx: Context, node: Node) -> Outcome:
     x = ctx.stream(node.inputs[0])
     axis = node.attrs.get("axis", -1) % x.rank
     if axis == x.key_axis:
@@ -104,11 +104,11 @@ def softmax(ctx: Context, node: Node) -> list[Value]:
 
 
 @rule("MatMul", "Einsum", "Gemm")
-def product(ctx: Context, node: Node) -> Value | list[Value]:
+def product(ctx: Context, node: Node) -> Outcome:
     paired = [isinstance(x, Flow) and x.band is not None for x in map(ctx.values.get, node.inputs)]
     pairs_steps = len(ctx.trace.time_axes(node.outputs[0])) == 2
     if pairs_steps and not any(paired):
-        return attention.scores(ctx, node)
+        return [attention.scores(ctx, node)]
     if any(paired) and not pairs_steps:
         return attention.weighted_sum(ctx, node)
     return within_frames(ctx, node)

@@ -88,6 +88,10 @@ def edge_padded(ctx: Context, x: Flow, steps: int) -> Flow:
     return replace(x, delay=x.delay - steps, edge=x.edge + steps, prefix=None)
 
 
+def keep_edge(x: Flow, result: Flow) -> Flow:
+    return replace(result, edge=x.edge, prefix=None) if x.edge else result
+
+
 def require_plain_time(ctx: Context, x: Flow) -> None:
     if x.outer > 1 or x.band:
         raise ctx.refuse(
@@ -102,22 +106,12 @@ def history(ctx: Context, x: Flow, steps: int) -> Flow:
     key = "history", x.name, steps, x.delay, x.edge, None if x.prefix is None else x.prefix.tobytes()
     if key not in ctx.shared:
         require_plain_time(ctx, x)
-        graph, shape = ctx.graph, x.shape_of(steps)
         ctx.note_cache(steps, x.steps)
-        old, store = ctx.state(shape, x.dtype, x.batch)
-        if x.prefix is not None and x.prefix.any():
-            start = np.concatenate([np.zeros(shape, x.dtype), x.prefix], x.axis).take(range(-steps, 0), x.axis)
-            old = graph.add("Where", after(ctx, 1, shape, x.batch), old, _compact(start))
-        joined = graph.add("Concat", old, x.name, axis=x.axis)
-        if x.edge:
-            first = x.delay + x.edge
-            # On the hop that brings the first real step, it replaces everything before it; later hops keep that.
-            hops = np.minimum(arrival(x.steps, steps + x.steps, steps + first), first // x.steps + 1)
-            real = after(ctx, x.along(hops), shape, x.batch)
-            at = first % x.steps
-            joined = graph.add("Where", real, joined, graph.slice(x.name, x.axis, at, at + 1))
-        store(graph.slice(joined, x.axis, x.steps, x.steps + steps))
-        ctx.shared[key] = joined
+        starts_silent = not x.edge and (x.prefix is None or not x.prefix.any())
+        if starts_silent and (ctx.streams == 1 or (x.batch == 0 and x.shape[0] == ctx.streams)):
+            ctx.shared[key] = ctx.graph.add_history(x.name, x.dtype, x.shape, x.axis, steps)
+        else:
+            ctx.shared[key] = _spelt_out_history(ctx, x, steps)
     delay = x.delay + steps
     return replace(
         x,
@@ -128,6 +122,25 @@ def history(ctx: Context, x: Flow, steps: int) -> Flow:
         prefix=x.prefix.take(range(-delay), x.axis) if x.prefix is not None and delay < 0 else None,
         edge=0,
     )
+
+
+def _spelt_out_history(ctx: Context, x: Flow, steps: int) -> str:
+    """The window where a History node will not do: the padding is not zeros, or the streams are not on axis 0."""
+    graph, shape = ctx.graph, x.shape_of(steps)
+    old, store = ctx.state(shape, x.dtype, x.batch)
+    if x.prefix is not None and x.prefix.any():
+        start = np.concatenate([np.zeros(shape, x.dtype), x.prefix], x.axis).take(range(-steps, 0), x.axis)
+        old = graph.add("Where", after(ctx, 1, shape, x.batch), old, _compact(start))
+    joined = graph.add("Concat", old, x.name, axis=x.axis)
+    if x.edge:
+        first = x.delay + x.edge
+        # On the hop that brings the first real step, it replaces everything before it; later hops keep that.
+        hops = np.minimum(arrival(x.steps, steps + x.steps, steps + first), first // x.steps + 1)
+        real = after(ctx, x.along(hops), shape, x.batch)
+        at = first % x.steps
+        joined = graph.add("Where", real, joined, graph.slice(x.name, x.axis, at, at + 1))
+    store(graph.slice(joined, x.axis, x.steps, x.steps + steps))
+    return joined
 
 
 def _compact(values: np.ndarray) -> np.ndarray:

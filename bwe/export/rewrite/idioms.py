@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from copy import deepcopy
 from dataclasses import replace
 
 import onnx
@@ -12,13 +13,14 @@ from bwe.export.rewrite.opset import prepare
 from bwe.export.rewrite.proof import Proof, require_known_lengths
 from bwe.export.rewrite.trace import Trace
 from bwe.graph.editable import Node
+from bwe.graph.operators import is_padded
 
 _VIEWS = ("Reshape", "Squeeze", "Unsqueeze")
 
 
 def respelled(trace: Trace) -> onnx.ModelProto | None:
     """The offline graph without these idioms, or None if it has none."""
-    model, nodes, changed = onnx.ModelProto(), [], False
+    nodes, changed = [], False
     weights: list[onnx.TensorProto] = []
     dilated = dict(filter(None, (_space_to_batch(trace, node) for node in trace.offline.nodes if node.op == "Reshape")))
     for node, proto in zip(trace.offline.nodes, trace.offline.model.graph.node, strict=True):
@@ -38,7 +40,7 @@ def respelled(trace: Trace) -> onnx.ModelProto | None:
         changed = True
     if not changed:
         return None
-    model.CopyFrom(trace.offline.model)
+    model = deepcopy(trace.offline.model)
     del model.graph.node[:]
     model.graph.node.extend(nodes)
     model.graph.initializer.extend(weights)
@@ -129,8 +131,7 @@ def _space_to_batch(trace: Trace, split: Node) -> tuple[str, list[onnx.NodeProto
 
 
 def _is_unpadded_conv(node: Node, time: int) -> bool:
-    padded = any(node.attrs.get("pads", ())) or node.attrs.get("auto_pad", "").startswith("SAME")
-    return node.op == "Conv" and time >= 2 and not padded and set(node.attrs.get("strides", [1])) == {1}
+    return node.op == "Conv" and time >= 2 and not is_padded(node) and set(node.attrs.get("strides", [1])) == {1}
 
 
 def _adds_bias(trace: Trace, node: Node) -> bool:

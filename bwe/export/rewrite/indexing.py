@@ -8,7 +8,7 @@ from fractions import Fraction
 import numpy as np
 
 from bwe.export.rewrite import positions
-from bwe.export.rewrite.context import Context, Flow, Value, rule
+from bwe.export.rewrite.context import Context, Flow, Outcome, Value, rule
 from bwe.export.rewrite.crop import cropped
 from bwe.export.rewrite.errors import NotStreamableError
 from bwe.export.rewrite.frames import operands, require_other_axes, same_steps, within_frames
@@ -35,7 +35,7 @@ def _index_rows(ctx: Context, name: str) -> tuple[np.ndarray, int]:
 
 
 @rule("Gather", "GatherND")
-def gather(ctx: Context, node: Node) -> Value | list[Value]:
+def gather(ctx: Context, node: Node) -> Outcome:
     source, indices = node.inputs
     if not (time := ctx.trace.time_axes(source)):
         return within_frames(ctx, node)
@@ -83,7 +83,7 @@ def _advance(rows: np.ndarray, period: int, is_time: np.ndarray) -> int | None:
 
 
 @rule("GatherElements", "ScatterElements")
-def elementwise_index(ctx: Context, node: Node) -> list[Value]:
+def elementwise_index(ctx: Context, node: Node) -> Outcome:
     if ctx.trace.time_axes(node.inputs[0]):
         (x,) = operands(ctx, node.inputs[:1])
         assert isinstance(x, Flow)
@@ -92,7 +92,7 @@ def elementwise_index(ctx: Context, node: Node) -> list[Value]:
 
 
 @rule("ScatterND")
-def scatter(ctx: Context, node: Node) -> Value | list[Value]:
+def scatter(ctx: Context, node: Node) -> Outcome:
     """Assignment to a slice, which may start later in time than the tensor does."""
     trace, (target, indices, updates) = ctx.trace, node.inputs
     if len(time := trace.time_axes(target)) != 1 or time[0] >= trace.shapes[indices][0][-1]:

@@ -7,14 +7,10 @@ from dataclasses import replace
 from fractions import Fraction
 
 from bwe.export.rewrite import attention
-from bwe.export.rewrite.context import Context, Flow, Value, rule
+from bwe.export.rewrite.context import Context, Flow, Outcome, Value, rule
 from bwe.export.rewrite.frames import same_steps, within_frames
-from bwe.export.rewrite.history import delayed, earliest, require_plain_time, settled
+from bwe.export.rewrite.history import delayed, earliest, keep_edge, require_plain_time, settled
 from bwe.graph.editable import Node
-
-
-def _keep_edge(x: Flow, result: Flow) -> Flow:
-    return replace(result, edge=x.edge, prefix=None) if x.edge else result
 
 
 @rule("Identity", "Dropout")
@@ -29,7 +25,7 @@ def transpose(ctx: Context, node: Node) -> Value:
     (name,) = ctx.emit("Transpose", [x], {"perm": order})
     if x.band:
         return attention.result(ctx, name, [x], x.band, key_axis=order.index(x.key_axis))
-    return _keep_edge(x, ctx.result(name, [x], x.steps, x.delay, outer=x.outer))
+    return keep_edge(x, ctx.result(name, [x], x.steps, x.delay, outer=x.outer))
 
 
 def _rescaled(ctx: Context, x: Flow, ratio: Fraction, settle: bool = False) -> tuple[Flow, int, int]:
@@ -56,12 +52,12 @@ def reshape(ctx: Context, node: Node) -> Value:
         )
     ratio = Fraction(math.prod(x.shape[x.axis + 1 :]), math.prod(shape[axes[0] + 1 :]))
     x, steps, delay = _rescaled(ctx, x, ratio, settle=outer > 1)
-    result = _keep_edge(x, ctx.result("", [x], steps, delay, outer=int(outer)))
+    result = keep_edge(x, ctx.result("", [x], steps, delay, outer=int(outer)))
     return replace(result, name=ctx.emit("Reshape", [x, result.shape], {})[0])
 
 
 @rule("DepthToSpace", "SpaceToDepth")
-def shuffle(ctx: Context, node: Node) -> Value | list[Value]:
+def shuffle(ctx: Context, node: Node) -> Outcome:
     x = ctx.stream(node.inputs[0])
     if x.axis == 0:
         return within_frames(ctx, node)
@@ -72,7 +68,7 @@ def shuffle(ctx: Context, node: Node) -> Value | list[Value]:
 
 
 @rule("Expand", "Tile")
-def repeat(ctx: Context, node: Node) -> Value | list[Value]:
+def repeat(ctx: Context, node: Node) -> Outcome:
     """Repeat along other axes, or spread an input that has no time axis over time."""
     x, output = ctx.value(node.inputs[0]), node.outputs[0]
     before = ctx.trace.shapes[node.inputs[0]][0]

@@ -11,8 +11,7 @@ from dataclasses import replace
 from onnx import numpy_helper
 
 from bwe.export.rewrite import opset
-from bwe.export.rewrite.context import Context, Value, rule
-from bwe.export.rewrite.errors import NotStreamableError
+from bwe.export.rewrite.context import Context, Outcome, rule
 from bwe.export.rewrite.history import after, aligned, require_plain_time
 from bwe.export.rewrite.proof import OPEN_END
 from bwe.graph.editable import Node, ancestors
@@ -44,7 +43,7 @@ def _require_every_step(
 
 
 @rule("Loop")
-def unroll(ctx: Context, node: Node) -> list[Value | NotStreamableError]:
+def unroll(ctx: Context, node: Node) -> Outcome:
     body, graph, trace = node.attrs["body"], ctx.graph, ctx.trace
     nodes = [Node.from_proto(proto) for proto in body.node]
     step, _, *carried = (value.name for value in body.input)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
+from copy import deepcopy
 from functools import cache
 
 import numpy as np
@@ -12,7 +13,7 @@ from onnx import helper, inliner, version_converter
 
 from bwe.errors import BweError
 from bwe.export.rewrite.errors import NotStreamableError
-from bwe.graph.editable import OPSET, Node
+from bwe.graph.editable import OPSET, Node, opset_of
 
 # ONNX Runtime lags behind the onnx package, which stamps its newest versions on whatever it makes. Later opsets add
 # only types and options to the operators that are left once the newer ones are spelt out.
@@ -28,17 +29,11 @@ def _attributes(op: str, opset: int = OPSET) -> frozenset[str] | None:
     return frozenset(onnx.defs.get_schema(op, opset).attributes) if onnx.defs.has(op, opset) else None
 
 
-def version(model: onnx.ModelProto) -> int:
-    found = [entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")]
-    if not found or not model.graph.node:
-        raise BweError("this is not an ONNX graph, or it is empty")
-    return found[0]
-
-
 def prepare(source: onnx.ModelProto) -> onnx.ModelProto:
     """A copy at opset 17 or later, with newer operators spelt out, constants as initializers and every node named."""
-    model = onnx.ModelProto()
-    model.CopyFrom(source)
+    if not opset_of(source) or not source.graph.node:
+        raise BweError("this is not an ONNX graph, or it is empty")
+    model = deepcopy(source)
     weights = {tensor.name for tensor in model.graph.initializer}
     signals = [value for value in model.graph.input if value.name not in weights]
     del model.graph.input[:]
@@ -48,7 +43,7 @@ def prepare(source: onnx.ModelProto) -> onnx.ModelProto:
     try:
         if model.functions:
             model = inliner.inline_local_functions(model)
-        if version(model) < OPSET:
+        if opset_of(model) < OPSET:
             model = version_converter.convert_version(model, OPSET)
         if newer := {(node.domain, node.op_type) for node in model.graph.node if _attributes(node.op_type) is None}:
             model = _spell_out(model, newer)
@@ -56,7 +51,7 @@ def prepare(source: onnx.ModelProto) -> onnx.ModelProto:
             _name_cast_types(model)
     except (RuntimeError, version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
         raise BweError(f"the graph cannot be brought to opset {OPSET}: {error}; export it at that opset") from error
-    if version(model) > _NEWEST_OPSET:
+    if opset_of(model) > _NEWEST_OPSET:
         _step_back(model)
     # Declared shapes are often those of the exporter's example input.
     del model.graph.value_info[:]
@@ -70,10 +65,9 @@ def prepare(source: onnx.ModelProto) -> onnx.ModelProto:
 
 def as_given(source: onnx.ModelProto, prepared: onnx.ModelProto) -> onnx.ModelProto:
     """The user's own nodes behind the inputs and outputs of `prepared`, for the check to compare with."""
-    if version(source) > _NEWEST_OPSET:
+    if opset_of(source) > _NEWEST_OPSET:
         return prepared
-    model = onnx.ModelProto()
-    model.CopyFrom(source)
+    model = deepcopy(source)
     model.ir_version = prepared.ir_version
     for side in ("input", "output", "value_info"):
         model.graph.ClearField(side)

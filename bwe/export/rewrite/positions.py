@@ -68,7 +68,7 @@ def _from_values(ctx: Context, name: str, delay: int) -> Flow | None:
         raise ctx.refuse("it depends on each stream's position", "Export one stream")
     # A fitted slope is off by a rounding, which could move a threshold by a step; the graph's own arithmetic is not.
     if rows is not None and (line := _line(rows)) and (node.op == "Range" or _is_table(ctx, name) or _is_exact(*line)):
-        count = graph.add("Cast", hop_count(ctx, shape, None), to=graph.element_type(like.dtype))
+        count = graph.cast(hop_count(ctx, shape, None), like.dtype)
         moved = graph.add("Mul", count, np.expand_dims(line[1] * steps, axis).astype(like.dtype))
         return stream(graph.add("Add", moved, np.moveaxis(line[0] + line[1] * times, 0, axis).astype(like.dtype)))
     angles = first_steps(ctx, node.inputs[0]) if node.op in ("Sin", "Cos") else None
@@ -161,7 +161,7 @@ def _phase(ctx: Context, radians_per_hop: np.ndarray, dtype: np.dtype) -> str:
         phase, store = ctx.state(radians_per_hop.shape, np.dtype(np.int32), None)
         advance = (np.round(radians_per_hop / (2 * np.pi) * _TURN) % _TURN).astype(np.int32)
         store(graph.add("Mod", graph.add("Add", phase, advance), np.int32(_TURN)))
-        turns = graph.add("Cast", phase, to=graph.element_type(dtype))
+        turns = graph.cast(phase, dtype)
         ctx.shared[key] = graph.add("Mul", turns, np.asarray(2 * np.pi / _TURN, dtype))
     return ctx.shared[key]
 

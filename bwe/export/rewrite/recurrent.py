@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from bwe.export.rewrite.context import Context, Value, rule
+from bwe.export.rewrite.context import Context, Outcome, rule
 from bwe.export.rewrite.errors import NotStreamableError
 from bwe.export.rewrite.frames import within_frames
 from bwe.export.rewrite.history import after, filled, part, require_plain_time, settled
@@ -22,7 +21,7 @@ def _backward(ctx: Context) -> NotStreamableError:
 
 
 @rule("GRU", "LSTM", "RNN")
-def recur(ctx: Context, node: Node) -> Sequence[Value | NotStreamableError]:
+def recur(ctx: Context, node: Node) -> Outcome:
     x = ctx.stream(node.inputs[0])
     if x.axis == 1:
         return within_frames(ctx, node)
@@ -62,7 +61,7 @@ def recur(ctx: Context, node: Node) -> Sequence[Value | NotStreamableError]:
 
 
 @rule("CumSum")
-def accumulate(ctx: Context, node: Node) -> Value | list[Value]:
+def accumulate(ctx: Context, node: Node) -> Outcome:
     x, graph = ctx.stream(node.inputs[0]), ctx.graph
     if ctx.integers(node.inputs[1])[0] % x.rank != x.axis:
         return within_frames(ctx, node)

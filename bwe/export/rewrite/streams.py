@@ -4,28 +4,28 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from bwe.contract import STATE_IN, STATE_OUT
 from bwe.errors import BweError
 from bwe.export.rewrite.driver import Rewritten
 from bwe.graph.editable import Graph, Node
+from bwe.graph.states import is_state
 
 _MOST_NODES = 20_000
 
 
 def side_by_side(single: Rewritten, streams: int) -> Rewritten:
     """The copies share their weights. A tensor that does not start with a batch of one gains an axis for the stream."""
-    old = single.graph
-    if len(old.nodes) * streams > _MOST_NODES:
+    old, nodes = single.graph, list(single.graph.plain_nodes())
+    if len(nodes) * streams > _MOST_NODES:
         raise BweError(
             f"this graph cannot run its streams as one batch, and {streams} copies of it are too many; export it with "
-            f"a dynamic batch on axis 0, or use at most {_MOST_NODES // len(old.nodes)} streams"
+            f"a dynamic batch on axis 0, or use at most {_MOST_NODES // len(nodes)} streams"
         )
     graph = Graph([*old.inputs, *old.outputs, *old.constants])
     graph.inputs, graph.outputs, graph.constants = old.inputs, old.outputs, dict(old.constants)
     signals = single.inputs | single.outputs
     for name in (*old.inputs, *old.outputs):
         dtype, shape = old.types[name]
-        has_batch = shape[:1] == (1,) and (name.startswith((STATE_IN, STATE_OUT)) or signals[name].axis != 0)
+        has_batch = shape[:1] == (1,) and (is_state(name) or signals[name].axis != 0)
         graph.types[name] = dtype, (streams, *shape[has_batch:])
         if not has_batch and name in signals and (axis := signals[name].axis) is not None:
             signals[name] = replace(signals[name], axis=axis + 1)
@@ -36,12 +36,12 @@ def side_by_side(single: Rewritten, streams: int) -> Rewritten:
             name: graph.add("Reshape", graph.slice(name, 0, stream, stream + 1), old.types[name][1])
             for name in old.inputs
         }
-        for node in old.nodes:
+        for node in nodes:
             names.update({name: graph.fresh(f"{graph.scope}/{name}") for name in node.outputs if name})
             inputs, outputs = ([names.get(name, name) for name in side] for side in (node.inputs, node.outputs))
             graph.nodes.append(Node(node.op, inputs, outputs, node.attrs, graph.fresh(f"{graph.scope}/{node.name}")))
         for name in old.outputs:
-            parts[name].append(graph.add("Reshape", names[name], (1, *graph.types[name][1][1:])))
+            parts[name].append(graph.add("Reshape", names[name], (1, *graph.shape(name)[1:])))
     graph.nodes += [Node("Concat", parts[name], [name], {"axis": 0}, graph.fresh(f"{name}/join")) for name in parts]
     taken, given = ({name: signals[name] for name in side} for side in (single.inputs, single.outputs))
     return replace(single, graph=graph, inputs=taken, outputs=given, streams=[])

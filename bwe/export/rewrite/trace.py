@@ -8,6 +8,7 @@ Three lengths only suggest all this; `proof/` finds out how far one must look to
 from __future__ import annotations
 
 from collections.abc import Sequence
+from copy import deepcopy
 from fractions import Fraction
 
 import numpy as np
@@ -17,7 +18,7 @@ from onnx import helper, numpy_helper
 
 from bwe.errors import BweError
 from bwe.export.rewrite.signals import Input
-from bwe.graph.editable import Node, Shape, ancestors
+from bwe.graph.editable import Node, Shape, ancestors, opset_of
 from bwe.graph.sessions import Values, literal_session, run_quietly
 
 MEASURES = ("Shape", "Size")
@@ -35,12 +36,10 @@ def _captured(node: onnx.NodeProto) -> list[str]:
     return names
 
 
-def _opened(source: onnx.ModelProto, more_outputs: Sequence[str]) -> onnx.ModelProto:
-    """A copy with more outputs, in which too short an input raises an error where it would abort the process."""
-    model = onnx.ModelProto()
-    model.CopyFrom(source)
+def _guarded(source: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy in which too short an input raises an error where it would abort the process."""
+    model = deepcopy(source)
     graph, guards = model.graph, []
-    graph.output.extend(onnx.ValueInfoProto(name=name) for name in more_outputs)
     for node in (node for node in graph.node if node.op_type in _ABORT_WHEN_EMPTY):
         shape, one, least, checked = (f"{node.name}/{part}" for part in ("shape", "one", "least", "not_empty"))
         guards += [
@@ -59,7 +58,7 @@ class Offline:
 
     def __init__(self, model: onnx.ModelProto) -> None:
         self.model = model
-        self.opset = next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
+        self.opset = opset_of(model)
         self.nodes = [Node.from_proto(node) for node in model.graph.node]
         for node, proto in zip(self.nodes, model.graph.node, strict=True):
             node.inputs += _captured(proto)
@@ -72,15 +71,14 @@ class Offline:
             reached = [self.sources[name] for name in node.inputs if name in self.sources]
             if reached and node.op not in MEASURES:
                 self.sources.update(dict.fromkeys(filter(None, node.outputs), frozenset().union(*reached)))
-        self._names = [*self.outputs, *(name for name in self.producers if name not in self.outputs)]
-        self._session = literal_session(_opened(model, self._names[len(self.outputs) :]))
+        self._session = literal_session(_guarded(model), self.producers)
         self._heads: dict[int, Offline] = {}
 
     def run(self, inputs: Sequence[Input], hops: int, streams: int) -> Values:
         """Every tensor's value for `hops` hops of noise."""
         rng = np.random.default_rng(hops)
         feeds = {spec.name: spec.noise(hops, streams, rng) for spec in inputs}
-        values = zip(self._names, run_quietly(self._session, feeds), strict=True)
+        values = run_quietly(self._session, feeds).items()
         return feeds | {name: value for name, value in values if isinstance(value, np.ndarray)}
 
     def failed_node(self, error: BweError) -> int | None:
@@ -130,16 +128,13 @@ class Trace:
             self.values[name], self.shapes[name] = weight, [weight.shape] * 3
         measures = (node for node in offline.nodes if node.op in MEASURES and self.is_data(node.inputs[0]))
         self.lengths = {node.outputs[0]: self.values[node.outputs[0]] for node in measures}  # the shapes of data
-        self._wider = self._shapes_of(offline.run(inputs, self.hops[0], streams + 1)) if streams > 1 else {}
+        wider = offline.run(inputs, self.hops[0], streams + 1) if streams > 1 else {}
+        self._wider = {name: value.shape for name, value in wider.items()}
 
     def _record(self, values: Values) -> Values:
         for name, value in values.items():
             self.shapes[name].append(value.shape)
         return {name: value for name, value in values.items() if name not in self.offline.sources}
-
-    @staticmethod
-    def _shapes_of(values: Values) -> dict[str, Shape]:
-        return {name: value.shape for name, value in values.items()}
 
     def is_data(self, name: str) -> bool:
         return name in self.offline.sources
@@ -190,7 +185,7 @@ class Trace:
             known[length] = self.extended(first, last, hops)
         if name in self.lengths:
             return known[name]
-        return run_quietly(self._parts[name], {source: known[source] for source in wanted})[0]
+        return run_quietly(self._parts[name], {source: known[source] for source in wanted})[name]
 
     def is_regular(self) -> bool:
         """Whether the lengths were long enough, and multiples of every stride."""

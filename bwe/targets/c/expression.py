@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-Shape = tuple[int, ...]
+from bwe.graph.editable import Shape
 
 # The kinds of value that generated code computes with. A boolean is a float, 0 or 1, so that masks vectorise.
 FLOAT, BOOL, INT, DOUBLE = "float", "bool", "int", "double"

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import onnx
-from onnx import numpy_helper
 
-from bwe.contract import STATE_IN, STATE_OUT
-from bwe.graph.editable import declared
+from bwe.graph.editable import Graph, History, Node
+from bwe.graph.states import is_state, next_state
 from bwe.runtime.native import UnsupportedOperatorError
 from bwe.targets.c.expression import DTYPES, STORABLE, Buffer, Expr, Kernel, Role, Shape, View, kind_of
-from bwe.targets.c.layout import LANES
+from bwe.targets.c.layout import LANES, dense_strides
 from bwe.targets.c.ops import RULES, Operation
 from bwe.targets.c.target import Target
 from bwe.targets.c.tensor import Tensor, concat
@@ -40,127 +39,100 @@ class Program:
     outputs: list[SignalBuffer]
 
 
-def lower(model: onnx.ModelProto, target: Target) -> Program:
-    opset = max(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
-    if opset < _OLDEST_OPSET:
-        raise UnsupportedOperatorError(f"the C generator lacks the operators of opset {opset}")
-    return _Lowering(model.graph, target).run()
-
-
-def _port(value: onnx.ValueInfoProto) -> SignalBuffer:
-    dtype, shape = declared(value)
-    if dtype not in STORABLE or not all(dim.HasField("dim_value") for dim in value.type.tensor_type.shape.dim):
-        raise UnsupportedOperatorError(f"the C generator needs a fixed shape and a numeric type for {value.name!r}")
-    return SignalBuffer(value.name, shape, Buffer(math.prod(shape), dtype, Role.SIGNAL))
+def lower(graph: Graph, target: Target) -> Program:
+    if graph.opset < _OLDEST_OPSET:
+        raise UnsupportedOperatorError(f"the C generator lacks the operators of opset {graph.opset}")
+    for name in (*graph.constants, *graph.inputs, *graph.outputs):
+        if (dtype := graph.dtype(name) if name in graph.types else None) not in STORABLE:
+            raise UnsupportedOperatorError(f"the C generator lacks the type {dtype} of {name!r}")
+    return _Lowering(graph, target).run()
 
 
 class _Lowering:
-    def __init__(self, graph: onnx.GraphProto, target: Target) -> None:
+    def __init__(self, graph: Graph, target: Target) -> None:
         self.graph, self.target = graph, target
         self.tensors: dict[str, Tensor] = {}
-        self.types: dict[str, np.dtype] = {}
         self.states: dict[str, Tensor] = {}  # by input name; rings are not here, since they need no update
-        self.producers = {name: node for node in graph.node for name in node.output}
-        self.uses = Counter(name for node in graph.node for name in set(node.input))
-        self.uses.update(value.name for value in graph.output)
+        self.uses = Counter([*graph.outputs, *(name for node in graph.nodes for name in set(node.inputs))])
 
     def run(self) -> Program:
-        for initializer in self.graph.initializer:
-            self.add_constant(initializer.name, numpy_helper.to_array(initializer))
-        inputs = []
-        for value in (value for value in self.graph.input if value.name not in self.tensors):
-            port = _port(value)
-            kind = kind_of(port.buffer.dtype)
-            if value.name.startswith(STATE_IN):
-                state = Tensor.of(Buffer(port.buffer.size, DTYPES[kind], Role.STATE), port.shape, kind)
-                self.tensors[value.name] = self.states[value.name] = state
-                self.types[value.name] = port.buffer.dtype
-            else:
-                self.tensors[value.name] = Tensor.of(port.buffer, port.shape, kind)
-                inputs.append(port)
-        for node in self.graph.node:
+        graph = self.graph
+        for name, value in graph.constants.items():
+            narrow = value.dtype if value.dtype in (np.int8, np.uint8) else None
+            self.tensors[name] = Tensor.constant(value, dtype=narrow)
+        for name in graph.states():
+            kind, shape = kind_of(graph.dtype(name)), graph.shape(name)
+            buffer = Buffer(math.prod(shape), DTYPES[kind], Role.STATE)
+            self.tensors[name] = self.states[name] = Tensor.of(buffer, shape, kind)
+        inputs, outputs = self.signals(graph.inputs), self.signals(graph.outputs)
+        self.tensors.update({x.name: Tensor.of(x.buffer, x.shape, kind_of(x.buffer.dtype)) for x in inputs})
+        for node in graph.nodes:
             self.add_node(node)
-        outputs = [_port(value) for value in self.graph.output if not value.name.startswith(STATE_OUT)]
-        for port in outputs:
-            result = self.tensors[port.name]
-            Tensor.of(port.buffer, port.shape, result.kind).assign(result)
-        return Program(self.finish([port.buffer for port in outputs]), inputs, outputs)
+        for signal in outputs:
+            result = self.tensors[signal.name]
+            Tensor.of(signal.buffer, signal.shape, result.kind).assign(result)
+        return Program(self.finish([signal.buffer for signal in outputs]), inputs, outputs)
 
-    def add_constant(self, name: str, value: np.ndarray) -> None:
-        if value.dtype not in STORABLE:
-            raise UnsupportedOperatorError(f"the C generator lacks the type {value.dtype} of {name!r}")
-        narrow = value.dtype if value.dtype in (np.int8, np.uint8) else None
-        self.tensors[name], self.types[name] = Tensor.constant(value, dtype=narrow), value.dtype
+    def signals(self, names: list[str]) -> list[SignalBuffer]:
+        types = ((name, *self.graph.types[name]) for name in names if not is_state(name))
+        return [SignalBuffer(name, shape, Buffer(math.prod(shape), dtype, Role.SIGNAL)) for name, dtype, shape in types]
 
-    def node(self, proto: onnx.NodeProto, given: dict[str, Tensor] | None = None) -> Operation:
-        known = {name: self.tensors[name] for name in proto.input if name in self.tensors} | (given or {})
-        types = {slot: self.types[name] for slot, name in enumerate(proto.input) if name in self.types}
-        return Operation(proto, [known.get(name) for name in proto.input], types, self.target)
-
-    def add_node(self, proto: onnx.NodeProto) -> None:
-        node = self.node(proto)
-        if node.op == "Constant" and (value := node.attribute("value")):
-            self.add_constant(proto.output[0], numpy_helper.to_array(value))
-            return
-        if node.op not in RULES or proto.domain not in ("", "ai.onnx"):
-            raise node.refusal()
-        extends_state = node.op == "Concat" and proto.input[0] in self.states and self.uses[proto.input[0]] == 1
+    def add_node(self, node: Node) -> None:
+        operation = Operation(self.graph, node, self.tensors, self.target)
+        if node.op not in RULES and not isinstance(node, History):
+            raise operation.refusal()
+        results: Tensor | Sequence[Tensor]
         try:
-            results = self.history(node) if extends_state else RULES[node.op](node)
+            if isinstance(node, History):
+                results = self.history(node)
+            elif node.op == "Concat" and (state := node.inputs[0]) in self.states and self.uses[state] == 1:
+                results = self.extended(state, concat(operation.inputs[1:], operation.axis(0)), operation.axis(0))
+            else:
+                results = RULES[node.op](operation)
         except (ValueError, LookupError) as error:
-            raise node.refusal("with these operands") from error
+            raise operation.refusal("with these operands") from error
         results = [results] if isinstance(results, Tensor) else results
-        if node.unread:
-            raise node.refusal(f"with the attribute {min(node.unread)}")
-        if any(self.uses[name] for name in proto.output[len(results) :] if name):
-            raise node.refusal(f"with {len(proto.output)} outputs")
-        for name, result in zip(proto.output, results, strict=False):
+        if operation.unread:
+            raise operation.refusal(f"with the attribute {min(operation.unread)}")
+        if any(self.uses[name] for name in node.outputs[len(results) :] if name):
+            raise operation.refusal(f"with {len(node.outputs)} outputs")
+        for name, result in zip(node.outputs, results, strict=False):
             if name:
                 self.tensors[name] = result.stored() if self.uses[name] > 1 else result
 
-    def history(self, node: Operation) -> Tensor:
-        """`Concat(state, new)`, as a rule with time outermost, so that a window of steps is one block of memory."""
-        name, axis = node.proto.input[0], node.axis(0)
-        old, new = node[0], concat(node.inputs[1:], axis) if node.inputs[1:] else node[0]
-        order = [axis, *(other for other in new.order() if other != axis)]
-        past, steps = old.shape[axis], new.shape[axis]
-        shape = (*old.shape[:axis], past + steps, *old.shape[axis + 1 :])
-        if not steps or past < _RING_HOPS * steps or not self.shifts(node, Tensor.empty(shape, old.kind, order), steps):
-            if steps >= LANES and new.size // steps < LANES // 2:  # few channels: steps fill the vectors better
-                order = [*order[1:], axis]
-            self.states[name] = Tensor.of(old.view.buffer, old.shape, old.kind, order)
-            window = Tensor.empty(shape, old.kind, order)
-            window.slice(axis, past, steps).place(new)
-            window.slice(axis, 0, past).assign(self.states[name])
-            return window
+    def history(self, node: History) -> list[Tensor]:
+        state, new = node.inputs[0], self.tensors[node.inputs[1]]
+        is_long = node.length >= _RING_HOPS * node.step
+        window = self.ring(node, new) if is_long else self.extended(state, new, node.axis)
+        return [window, window.slice(node.axis, node.step, node.length)]
 
-        # The ring holds everything twice, one turn apart, so that a window never wraps and nothing is ever moved.
-        del self.states[name]
-        dtype = self.types[name] if self.types[name] == np.float16 else DTYPES[old.kind]
-        hops = math.ceil(past / steps) + 1
-        turn = hops * new.size
-        ring = Buffer(2 * turn, dtype, Role.STATE, ring=(hops, new.size * dtype.itemsize))
-        strides = Tensor.of(ring, shape, old.kind, order).view.strides
-        window = Tensor(shape, Expr("load", old.kind, view=View(ring, turn - old.size, strides)))
-        newest = window.slice(axis, past, steps)
-        newest.place(new)
-        window.slice(axis, past - hops * steps, steps).assign(newest)
+    def extended(self, state: str, new: Tensor, axis: int) -> Tensor:
+        """A copy of a state with `new` behind it. This decides the state's layout."""
+        old, order = self.states[state], _time_outermost(new, axis)
+        past, steps = old.shape[axis], new.shape[axis]
+        if steps >= LANES and new.size // steps < LANES // 2:  # few channels: steps fill the vectors better
+            order = [*order[1:], axis]
+        self.states[state] = Tensor.of(old.view.buffer, old.shape, old.kind, order)
+        window = Tensor.empty((*old.shape[:axis], past + steps, *old.shape[axis + 1 :]), old.kind, order)
+        window.slice(axis, past, steps).place(new)
+        window.slice(axis, 0, past).assign(self.states[state])
         return window
 
-    def shifts(self, node: Operation, window: Tensor, steps: int) -> bool:
-        """Whether the state's next value is this Concat's result without its first `steps`."""
-        update = self.producers.get(STATE_OUT + node.proto.input[0].removeprefix(STATE_IN))
-        if not update or update.op_type != "Slice" or update.input[0] != node.proto.output[0]:
-            return False
-        if not all(name in self.tensors for name in update.input[1:] if name):
-            return False
-        kept, axis = RULES["Slice"](self.node(update, {update.input[0]: window})), node.axis(0)
-        expected = window.slice(axis, steps, node[0].shape[axis])
-        return isinstance(kept, Tensor) and (kept.shape, kept.view) == (expected.shape, expected.view)
+    def ring(self, node: History, new: Tensor) -> Tensor:
+        """The ring holds everything twice, one turn apart, so that a window never wraps and nothing is ever moved."""
+        old, (stored, shape) = self.states.pop(node.inputs[0]), self.graph.types[node.outputs[0]]
+        dtype, turn = stored if stored == np.float16 else DTYPES[old.kind], node.hops * new.size
+        ring = Buffer(2 * turn, dtype, Role.STATE, ring=(node.hops, new.size * dtype.itemsize))
+        strides = dense_strides(shape, _time_outermost(new, node.axis))
+        window = Tensor(shape, Expr("load", old.kind, view=View(ring, turn - old.size, strides)))
+        newest = window.slice(node.axis, node.length, node.step)
+        newest.place(new)
+        window.slice(node.axis, node.length - node.hops * node.step, node.step).assign(newest)
+        return window
 
     def finish(self, outputs: list[Buffer]) -> list[Kernel]:
         """Write the states back, drop what nothing needs, and put the kernels in order."""
-        results = {name: self.tensors[STATE_OUT + name.removeprefix(STATE_IN)] for name in self.states}
+        results = {name: self.tensors[next_state(name)] for name in self.states}
         for name, result in results.items():
             if any(view.buffer.role is Role.STATE and not view.buffer.ring for view in result.expr.views()):
                 results[name] = result.copy(self.states[name].order())
@@ -172,6 +144,11 @@ class _Lowering:
             writes = [writer.serial for buffer in update.reads() for writer in buffer.writers]
             update.serial = max([last_read.get(update.out.buffer, -1), *writes]) + 0.5
         return sorted(kernels, key=lambda kernel: kernel.serial)
+
+
+def _time_outermost(new: Tensor, axis: int) -> list[int]:
+    """The layout in which a window of steps is one block of memory."""
+    return [axis, *(other for other in new.order() if other != axis)]
 
 
 def _needed(outputs: list[Buffer]) -> list[Kernel]:

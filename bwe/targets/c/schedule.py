@@ -13,10 +13,17 @@ from bwe.targets.c.layout import dense_strides
 from bwe.targets.c.target import Target
 
 VECTOR_DTYPES = {np.dtype(name) for name in ("float32", "float16", "int8", "uint8")} | {QUAD}
-_UNROLLED_TAPS = 9
+# The numbers in this file only rank tilings, every one of which computes the same. Those that do not follow from how
+# processors are built are round estimates, which `python -m benchmarks` can judge.
+_UNROLLED_TAPS = 9  # a 3 x 3 kernel, and any shorter one, runs without a loop
+_UNROLLED_OPERATIONS = 24  # in a loop's body: enough to hide its counting, and few enough for the instruction cache
+_TALLEST_TILE = 12  # rows, each with an address: x86-64 has 16 integer registers
 _CHAINS = 8  # independent sums that hide a multiply-add's latency on two pipes
-_L1_BYTES = 32768
-_NARROW_FROM = 256  # elements
+_LATENCY_CYCLES = 4  # of a multiply-add, on recent x86 and Arm cores
+_L1_BYTES = 32768  # the smallest data cache among them
+_L2_BYTES_A_CYCLE = 12  # an estimate of what the next cache sustains, well under its peak of 32 or 64
+_NEST_CYCLES = 30  # each nest is a call, and code that has left the instruction cache since the last hop
+_NARROW_FROM = 256  # elements; in FP16 a smaller constant saves under eight cache lines, and still has to be widened
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,7 +116,7 @@ class _Planner:
         vectors = math.ceil(lanes.size / width)
         others = [loop for loop in self.free if loop is not lanes]
         if not self.reduction:
-            most = 1 if width == 1 else max(1, min(4, 24 // self.body_cost))
+            most = 1 if width == 1 else max(1, min(4, _UNROLLED_OPERATIONS // self.body_cost))
             count = next(n for n in range(most, 0, -1) if vectors % n == 0) if vectors > max(most, 2) else vectors
             yield self._tiled(lanes, width, count, self.unit, 1)
             for rows in others:
@@ -117,10 +124,11 @@ class _Planner:
                 if side > 1 and self.body_cost <= 4 and any(rows.strides[slot] == 1 for slot in self.body_slots):
                     yield self._tiled(lanes, side, 1, rows, side)
             return
+        # A quarter of the registers is left for operands, and nearly all for a body that has values of its own.
         budget = self.target.registers * 3 // 4 if width > 1 and self.body_cost <= 2 else 4
         for rows in others or [self.unit]:
             for count in _tile_sizes(vectors, budget):
-                fitting = (n for n in _tile_sizes(rows.size, budget // count) if n <= 12)
+                fitting = (n for n in _tile_sizes(rows.size, budget // count) if n <= _TALLEST_TILE)
                 for height in sorted(fitting)[-3:]:
                     if count * height + min(count, height) < self.target.registers:
                         yield self._tiled(lanes, width, count, rows, height)
@@ -144,7 +152,7 @@ class _Planner:
         if not self.reduced:
             return (), self.unit, 1
         *inner, last = self.reduced
-        if last.size <= _UNROLLED_TAPS and (last.size * sums <= 24 or any(self._slides(last, rows))):
+        if last.size <= _UNROLLED_TAPS and (last.size * sums <= _UNROLLED_OPERATIONS or any(self._slides(last, rows))):
             return tuple(inner), last, 1
         chains = next(n for n in (8, 4, 3, 2, 1) if last.size % n == 0 and (n == 1 or n * sums <= _CHAINS + 1))
         return (*inner, last.blocks(last.size // chains, chains)), replace(last, size=chains), chains
@@ -187,19 +195,20 @@ class _Planner:
             for slot, slides in zip(self.body_slots, self._slides(nest.taps, nest.rows), strict=True)
         )
         operations = results * nest.taps.size * self.body_cost
-        latency = 4 * (vectors if nest.lanes.reduces else nest.taps.size / nest.chains) if nest.inner else 0
+        latency = (
+            _LATENCY_CYCLES * (vectors if nest.lanes.reduces else nest.taps.size / nest.chains) if nest.inner else 0
+        )
         steps = math.prod(loop.size for loop in nest.inner)
         panel_bytes = 4 * nest.taps.size * nest.lanes.size
         # A panel that outgrows the L1 cache is fetched again for every tile of rows, so taller tiles pay.
-        fetch = panel_bytes / 12 if steps * panel_bytes > _L1_BYTES and len(self.free) > 1 else 0
-        step = max(operations / 2, loads / 2, latency, fetch) + loads / 8 + 0.5
+        fetch = panel_bytes / _L2_BYTES_A_CYCLE if steps * panel_bytes > _L1_BYTES and len(self.free) > 1 else 0
+        step = max(operations / 2, loads / 2, latency, fetch) + loads / 8 + 0.5  # of equals, the fewer loads and turns
         if nest.lanes.reduces:
             finish = 1.5 * (nest.rows.size + math.log2(nest.width)) + nest.rows.size / nest.row_width
         else:
-            finish = moves(0) + 4 * bool(nest.inner)
+            finish = moves(0) + _LATENCY_CYCLES * bool(nest.inner)
         tiles = math.prod(loop.size for loop in nest.outer)
-        # Each nest is also a call, and code that has left the instruction cache since the last hop.
-        return tiles * (steps * step + finish) + 30 + operations / 2 + results
+        return tiles * (steps * step + finish) + _NEST_CYCLES + operations / 2 + results
 
 
 def _tile_sizes(total: int, most: int) -> list[int]:

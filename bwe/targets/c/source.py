@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import onnx
 
+from bwe.graph.editable import Graph, unfixed
+from bwe.runtime.native import UnsupportedOperatorError
 from bwe.targets.c.emit import function_text
 from bwe.targets.c.expression import Buffer, Role, View
 from bwe.targets.c.lower import Program, SignalBuffer, lower
@@ -34,8 +36,10 @@ class GeneratedC:
     outputs: list[SignalBuffer]
 
 
-def generate(graph: onnx.ModelProto, target: Target) -> GeneratedC:
-    program = lower(graph, target)
+def generate(model: onnx.ModelProto, target: Target) -> GeneratedC:
+    if names := unfixed(model):
+        raise UnsupportedOperatorError(f"the C generator needs a fixed shape for {names[0]!r}")
+    program = lower(Graph.from_proto(model), target)
     nests = [nest for kernel in program.kernels for nest in schedule(kernel, target)]
     memory = _Memory(program, nests)
     functions: dict[str, str] = {}

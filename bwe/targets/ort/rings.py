@@ -10,10 +10,8 @@ from functools import cache
 
 import numpy as np
 
-from bwe.contract import STATE_IN, STATE_OUT
-from bwe.export.passes.caches import History, histories
 from bwe.export.passes.shapes import ELEMENTWISE
-from bwe.graph.editable import Graph, Node, Shape
+from bwe.graph.editable import Graph, History, Node, Shape
 
 
 @dataclass(frozen=True)
@@ -26,9 +24,9 @@ class _Attention:
 def _attentions(graph: Graph) -> list[_Attention]:
     users = graph.users()
     by_rows = {
-        history.readers[0]: history
-        for history in histories(graph)
-        if len(history.readers) == 1 and history.axis == len(graph.types[history.join.outputs[0]][1]) - 2
+        readers[0]: history
+        for history in graph.histories()
+        if len(readers := users[history.outputs[0]]) == 1 and history.axis == len(graph.shape(history.outputs[0])) - 2
     }
     found = []
     for turn, keys in by_rows.items():
@@ -40,10 +38,10 @@ def _attentions(graph: Graph) -> list[_Attention]:
             (node,) = users[name]
             if node.op == "MatMul" and between:
                 values = by_rows.get(node)
-                if values and node.inputs[0] == name and (values.kept, values.steps) == (keys.kept, keys.steps):
+                if values and node.inputs[0] == name and (values.length, values.step) == (keys.length, keys.step):
                     found.append(_Attention(keys, values, dict(list(between.items())[1:])))
                 break
-            over_keys = node.op == "Softmax" and node.attrs.get("axis", -1) in (-1, len(graph.types[name][1]) - 1)
+            over_keys = node.op == "Softmax" and node.attrs.get("axis", -1) in (-1, len(graph.shape(name)) - 1)
             follows = over_keys or node.op in (*ELEMENTWISE, "Where", "Identity")
             if not (follows if between else node.op == "MatMul" and node.inputs[1] == name):
                 break
@@ -52,19 +50,20 @@ def _attentions(graph: Graph) -> list[_Attention]:
 
 
 def rings(graph: Graph) -> list[Node]:
-    """Rewrite the caches, and return the nodes that write them."""
+    """Rewrite the caches, and return the nodes that write them.
+
+    Before:  MatMul(Softmax(Add(MatMul(q, Transpose(History(k))), bias)), History(v))
+    After:   each History is ScatterND(state_in, newest slots, new), and the bias is Gather(bias, each slot's age)
+    """
     attentions = _attentions(graph)
-    writers = {history.join: history for site in attentions for history in (site.keys, site.values)}
+    caches = {history for site in attentions for history in (site.keys, site.values)}
+    writers, names = [], {}
     readers = {node: (scores, site.keys) for site in attentions for node, scores in site.between.items()}
 
     @cache
     def oldest(width: int, steps: int) -> str:
         """The slot that holds the oldest step once this hop's steps are written."""
-        key = graph.fresh("ring")
-        old, new = STATE_IN + key, STATE_OUT + key
-        graph.inputs.append(old)
-        graph.outputs.append(new)
-        graph.types[old] = graph.types[new] = np.dtype(np.int64), (1,)
+        old, new = graph.add_state(np.dtype(np.int64), (1,))
         graph.add("Mod", graph.add("Add", old, [steps]), [width])
         graph.nodes[-1].outputs = [new]
         return new
@@ -82,23 +81,17 @@ def rings(graph: Graph) -> list[Node]:
         moved = graph.add("Add", places, graph.add("Mul", oldest(width, shape[-1]), is_slot))
         return graph.add("Mod", moved, [*shape[:-1], width])
 
-    for history in writers.values():
-        graph.nodes.remove(history.store)
     for node in graph.drain():
-        if node in writers:
-            (state, new), history = node.inputs, writers[node]
-            graph.types[state] = graph.types[node.outputs[0]]
-            node.op, node.attrs = "ScatterND", {}
-            node.inputs = [state, newest(history.kept + history.steps, graph.types[new][1][:-1]), new]
+        if isinstance(node, History) and node in caches:
+            (state, new), (window, stored) = node.inputs, node.outputs
+            graph.types[state], names[window] = graph.types[window], stored
+            slots = newest(node.width, graph.shape(new)[:-1])
+            writers.append(node := Node("ScatterND", [state, slots, new], [window], name=node.name))
         elif node in readers:
-            scores, history = readers[node]
-            width = history.kept + history.steps
-            node.inputs = [
-                by_slot(name, width, history.steps)
-                if name and name != scores and graph.types[name][1][-1:] == (width,)
-                else name
-                for name in node.inputs
-            ]
+            scores, keys = readers[node]
+            for index, name in enumerate(node.inputs):
+                if name and name != scores and graph.shape(name)[-1:] == (keys.width,):
+                    node.inputs[index] = by_slot(name, keys.width, keys.step)
         graph.nodes.append(node)
-    graph.rename({join.outputs[0]: history.store.outputs[0] for join, history in writers.items()})
-    return list(writers)
+    graph.rename(names)
+    return writers

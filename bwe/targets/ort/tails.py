@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import math
 
-from bwe.export.passes.caches import histories
 from bwe.graph.editable import Graph
 
 
 def tails(graph: Graph) -> list[str]:
-    """Rewrite the caches whose steps are contiguous, and return their outputs' names."""
+    """Rewrite the histories whose steps are contiguous, and return their outputs' names.
+
+    Before:  window, state_out = History(state_in, new)
+    After:   state_out = Concat(state_in, new), which is the window too
+    """
     names = {}
-    for history in histories(graph):
-        (joined,), (stored,) = history.join.outputs, history.store.outputs
-        if math.prod(graph.types[joined][1][: history.axis]) == 1 and joined not in graph.outputs:
-            graph.nodes.remove(history.store)
-            names[joined] = stored
+    for history in graph.histories():
+        window, stored = history.outputs
+        if math.prod(graph.shape(window)[: history.axis]) == 1 and window not in graph.outputs:
+            graph.replace(history, history.join())
+            names[window] = stored
     graph.rename(names)
     return list(names.values())

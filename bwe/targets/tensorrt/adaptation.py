@@ -13,26 +13,31 @@ from functools import partial, reduce
 import numpy as np
 import onnx
 
-from bwe.calibration.graphs import dequantized, editable, finished
+from bwe.calibration.graphs import dequantized
 from bwe.export.passes.shapes import repeats
-from bwe.export.passes.spelling import Rule, apply_rules
-from bwe.graph.editable import Graph, Node
+from bwe.graph.editable import Graph, Node, Respelling
+from bwe.graph.operators import Rules, is_padded
 from bwe.targets.tensorrt import dialect
 
 MOST_TAPS = 9
 # Beyond this a product is worth a launch of its own, on tensor cores.
 MOST_MULTIPLY_ADDS = 1 << 18
+_FUSIBLE: Rules[Respelling] = Rules()
 
 
 def adapt(model: onnx.ModelProto, *, optimize: bool) -> onnx.ModelProto:
-    """The graph that TensorRT is given: the same inputs, outputs and arithmetic."""
-    graph = editable(model)
+    """The graph that TensorRT is given: the same inputs, outputs and arithmetic.
+
+    Before:  Conv(x, weights), depthwise with two taps
+    After:   Add(Mul(Slice(x), first weights), Mul(Slice(x), second weights))
+    """
+    graph = Graph.from_proto(model)
     for node in graph.nodes:
         dialect.drop_omitted(node)
     for rules in ({"DequantizeLinear": _float_weights} | (_FUSIBLE if optimize else {}), dialect.RULES):
-        apply_rules(graph, rules)
+        graph.apply(rules)
         graph.infer_types()
-    return finished(graph, model)
+    return graph.finished()
 
 
 def _float_weights(graph: Graph, node: Node) -> str | None:
@@ -44,19 +49,20 @@ def _float_weights(graph: Graph, node: Node) -> str | None:
     return graph.add("DequantizeLinear", levels, *node.inputs[1:], axis=axis)
 
 
+@_FUSIBLE.register("Conv")
 def _convolution(graph: Graph, node: Node) -> str | None:
     if any(name not in graph.constants for name in filter(None, node.inputs[1:])):
         return None
     weights, groups = graph.constants[node.inputs[1]].astype(np.float32), node.attrs.get("group", 1)
     outputs, inputs, *kernel = weights.shape
     depthwise = inputs == 1 and groups == outputs
-    shape = graph.types[node.outputs[0]][1]
+    shape = graph.shape(node.outputs[0])
     # Not a dense kernel of several taps, nor one step alone: spelt out, either can hang TensorRT's compiler.
     pointwise = groups == math.prod(kernel) == 1 and math.prod(shape[2:]) > 1
     small = math.prod(shape) * inputs <= MOST_MULTIPLY_ADDS
     if not (depthwise or (pointwise and small)) or not _has_plain_taps(node, kernel):
         return None
-    taps, spread = _taps(graph, node, kernel), (1,) * len(kernel)
+    taps, spread = dialect.taps(graph, node, graph.cast(node.inputs[0], np.float32), kernel), (1,) * len(kernel)
     if depthwise:
         by_tap = weights.reshape(outputs, -1).T.reshape(-1, 1, outputs, *spread)
         products = [graph.add("Mul", tap, tap_weights) for tap, tap_weights in zip(taps, by_tap, strict=True)]
@@ -69,44 +75,29 @@ def _convolution(graph: Graph, node: Node) -> str | None:
     return _narrowed(graph, node, result)
 
 
+@_FUSIBLE.register("AveragePool")
 def _average_pool(graph: Graph, node: Node) -> str | None:
     kernel = node.attrs["kernel_shape"]
     if node.attrs.get("ceil_mode") or not _has_plain_taps(node, kernel):
         return None
-    total = reduce(partial(graph.add, "Add"), _taps(graph, node, kernel))
-    return _narrowed(
-        graph, node, graph.add("Mul", total, np.full((1,) * (2 + len(kernel)), 1 / math.prod(kernel), "f4"))
-    )
+    total = reduce(partial(graph.add, "Add"), dialect.taps(graph, node, graph.cast(node.inputs[0], np.float32), kernel))
+    share = np.full((1,) * (2 + len(kernel)), 1 / math.prod(kernel), np.float32)
+    return _narrowed(graph, node, graph.add("Mul", total, share))
 
 
+@_FUSIBLE.register("Resize")
 def _repeat(graph: Graph, node: Node) -> str | None:
     if not (factor := repeats(graph, node)):
         return None
-    before, after = (graph.types[names[0]][1] for names in (node.inputs, node.outputs))
+    before, after = (graph.shape(names[0]) for names in (node.inputs, node.outputs))
     repeated = graph.add("Expand", graph.add("Unsqueeze", node.inputs[0], [len(before)]), [*before, factor])
     return graph.add("Reshape", repeated, after)
 
 
 def _has_plain_taps(node: Node, kernel: list[int]) -> bool:
-    padded = any(node.attrs.get("pads", ())) or node.attrs.get("auto_pad", "NOTSET").startswith("SAME")
-    return not padded and math.prod(kernel) <= MOST_TAPS
-
-
-def _taps(graph: Graph, node: Node, kernel: list[int]) -> list[str]:
-    """In FP32."""
-    source = node.inputs[0]
-    if graph.types[source][0] != np.float32:
-        source = graph.add("Cast", source, to=onnx.TensorProto.FLOAT)
-    return dialect.taps(graph, node, source, kernel)
+    return not is_padded(node) and math.prod(kernel) <= MOST_TAPS
 
 
 def _narrowed(graph: Graph, node: Node, result: str) -> str:
-    dtype = graph.types[node.outputs[0]][0]
-    return result if dtype == np.float32 else graph.add("Cast", result, to=onnx.helper.np_dtype_to_tensor_dtype(dtype))
-
-
-_FUSIBLE: dict[str, Rule] = {
-    "AveragePool": _average_pool,
-    "Conv": _convolution,
-    "Resize": _repeat,
-}
+    dtype = graph.dtype(node.outputs[0])
+    return result if dtype == np.float32 else graph.cast(result, dtype)

@@ -92,8 +92,8 @@ def build_engine(
     target, trt = import_tensorrt(target or ("rtx" if compute_capabilities else None))
     if compute_capabilities and target != "rtx":
         raise BweError("--target tensorrt builds for the local GPU; only --target rtx takes compute capabilities")
-    lowered = adapt(graph, optimize=optimize)
-    problems = lint(lowered)
+    adapted = adapt(graph, optimize=optimize)
+    problems = lint(adapted)
 
     precision, measured, not_run_because, device = contract.precision, None, "", None
     with ExitStack() as stack:
@@ -109,7 +109,7 @@ def build_engine(
         with _one_build:
             build = partial(_build, target, trt, device, compute_capabilities, problems)
             try:
-                plan, layers = build(lowered)
+                plan, layers = build(adapted)
             except _CompilerError as error:
                 if not optimize:
                     raise

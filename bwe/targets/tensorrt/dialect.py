@@ -10,11 +10,13 @@ from functools import partial, reduce
 
 import numpy as np
 
-from bwe.export.passes.spelling import Rule, einsum_labels, fourier_basis
-from bwe.graph.editable import Graph, Node, Shape
+from bwe.export.passes.spelling import stft_as_convolution
+from bwe.graph.editable import Graph, Node, Respelling, Shape
+from bwe.graph.operators import Rules, einsum_labels
 
 MOST_COMPARISONS = 1 << 24  # of places with indices, in a scatter that is spelt out
 _FLOAT = np.dtype(np.float32)
+RULES: Rules[Respelling] = Rules()
 
 
 def drop_omitted(node: Node) -> None:
@@ -26,7 +28,7 @@ def drop_omitted(node: Node) -> None:
 
 def taps(graph: Graph, node: Node, source: str, kernel: list[int]) -> list[str]:
     """For each position in the node's kernel, in row-major order, the values of the padded `source` that it meets."""
-    shape = graph.types[node.outputs[0]][1]
+    shape = graph.shape(node.outputs[0])
     strides, dilations = (np.array(node.attrs.get(key, [1] * len(kernel))) for key in ("strides", "dilations"))
     if math.prod(kernel) == math.prod(strides) == 1:
         return [source]
@@ -35,26 +37,19 @@ def taps(graph: Graph, node: Node, source: str, kernel: list[int]) -> list[str]:
     return [graph.add("Slice", source, start, start + spans, axes, strides) for start in starts]
 
 
-def _cast(graph: Graph, name: str, dtype: np.dtype) -> str:
-    if name in graph.constants:
-        return graph.operand(graph.constants[name].astype(dtype))
-    return graph.add("Cast", name, to=graph.element_type(dtype))
-
-
-def _defaults(**values: float) -> Rule:
+@RULES.register("Selu")
+def _selu(graph: Graph, node: Node) -> None:
     """The parser has other defaults than the standard."""
-
-    def rule(graph: Graph, node: Node) -> None:
-        node.attrs = values | node.attrs
-
-    return rule
+    node.attrs = {"alpha": 1.67326319217681884765625, "gamma": 1.05070102214813232421875} | node.attrs
 
 
+@RULES.register("Conv")
 def _convolution(graph: Graph, node: Node) -> None:
     """It does not infer the kernel's shape from weights that are computed, as INT8 weights are."""
-    node.attrs = {"kernel_shape": list(graph.types[node.inputs[1]][1][2:])} | node.attrs
+    node.attrs = {"kernel_shape": list(graph.shape(node.inputs[1])[2:])} | node.attrs
 
 
+@RULES.register("Slice")
 def _slice(graph: Graph, node: Node) -> None:
     """It cannot skip the axes to reach the steps."""
     if not node.input(3):
@@ -62,22 +57,24 @@ def _slice(graph: Graph, node: Node) -> None:
         node.inputs[3:4] = [graph.operand(np.arange(count, dtype=dtype))]
 
 
+@RULES.register("Pow")
 def _power(graph: Graph, node: Node) -> str | None:
     """Both operands must be floats of one type."""
-    (base, exponent), dtype = node.inputs, graph.types[node.inputs[0]][0]
+    (base, exponent), dtype = node.inputs, graph.dtype(node.inputs[0])
     if dtype.kind == "f":
-        node.inputs[1] = exponent if graph.types[exponent][0] == dtype else _cast(graph, exponent, dtype)
+        node.inputs[1] = graph.cast(exponent, dtype)
         return None
     fixed = graph.constants.get(exponent)
     if fixed is not None and fixed.ndim == 0 and fixed in range(2, 64):  # as products, which are exact
         return reduce(partial(graph.add, "Mul"), [base] * int(fixed))
-    power = graph.add("Pow", _cast(graph, base, _FLOAT), _cast(graph, exponent, _FLOAT))
-    return _cast(graph, power if graph.types[exponent][0].kind == "f" else graph.add("Round", power), dtype)
+    power = graph.add("Pow", graph.cast(base, _FLOAT), graph.cast(exponent, _FLOAT))
+    return graph.cast(power if graph.dtype(exponent).kind == "f" else graph.add("Round", power), dtype)
 
 
+@RULES.register("Gemm")
 def _gemm(graph: Graph, node: Node) -> str | None:
     """It makes FP32 constants of alpha and beta, whatever the product's type."""
-    dtype, attrs = graph.types[node.outputs[0]][0], dict(node.attrs)
+    dtype, attrs = graph.dtype(node.outputs[0]), dict(node.attrs)
     alpha, beta = (np.array(attrs.pop(key, 1), dtype) for key in ("alpha", "beta"))
     if dtype == _FLOAT or not {"alpha", "beta"} & node.attrs.keys():
         return None
@@ -87,6 +84,7 @@ def _gemm(graph: Graph, node: Node) -> str | None:
     return graph.add("Add", result, graph.add("Mul", node.inputs[2], beta)) if node.input(2) else result
 
 
+@RULES.register("MatMul")
 def _matmul(graph: Graph, node: Node) -> str | None:
     """It takes no integers, and drops the wrong axis after a vector times a stack of matrices."""
     (dtype, left), (_, right) = (graph.types[name] for name in node.inputs)
@@ -99,13 +97,14 @@ def _matmul(graph: Graph, node: Node) -> str | None:
     else:
         terms = graph.add("Mul", graph.add("Unsqueeze", a, [-1]), graph.add("Unsqueeze", b, [-3]))
         product = graph.add("ReduceSum", terms, [-2], keepdims=0)
-    return graph.add("Reshape", product, graph.types[node.outputs[0]][1])
+    return graph.add("Reshape", product, graph.shape(node.outputs[0]))
 
 
+@RULES.register("Einsum")
 def _einsum(graph: Graph, node: Node) -> str | None:
     """It takes no capitals, diagonals or broadcasting, so those become a product and a sum."""
-    terms, result = einsum_labels(graph, node)
-    shapes = [graph.types[name][1] for name in node.inputs]
+    shapes = [graph.shape(name) for name in node.inputs]
+    terms, result = einsum_labels(node.attrs["equation"], [*map(len, shapes)])
     sizes = {pair for term, shape in zip(terms, shapes, strict=True) for pair in zip(term, shape, strict=True)}
     if len(sizes) == len(dict(sizes)) and all(len(set(term)) == len(term) and term == term.lower() for term in terms):
         return None
@@ -121,6 +120,7 @@ def _einsum(graph: Graph, node: Node) -> str | None:
     return graph.add("ReduceSum", product, summed, keepdims=0) if summed else product
 
 
+@RULES.register("LayerNormalization")
 def _layer_norm(graph: Graph, node: Node) -> str | None:
     """It sets a precision on the layer, which a strongly typed network does not allow."""
     dtype, shape = graph.types[node.inputs[0]]
@@ -131,17 +131,17 @@ def _layer_norm(graph: Graph, node: Node) -> str | None:
     def mean(name: str) -> str:
         return graph.add("Div", graph.add("ReduceSum", name, axes), np.float32(math.prod(shape[axes[0] :])))
 
-    source = node.inputs[0] if dtype == _FLOAT else _cast(graph, node.inputs[0], _FLOAT)
+    source = graph.cast(node.inputs[0], _FLOAT)
     centred = graph.add("Sub", source, mean(source))
     variance = graph.add("Add", mean(graph.add("Mul", centred, centred)), np.float32(node.attrs.get("epsilon", 1e-5)))
     normal = graph.add("Div", centred, graph.add("Sqrt", variance))
-    result = graph.add("Mul", normal if dtype == _FLOAT else _cast(graph, normal, dtype), node.inputs[1])
+    result = graph.add("Mul", normal if dtype == _FLOAT else graph.cast(normal, dtype), node.inputs[1])
     return graph.add("Add", result, node.inputs[2]) if node.input(2) else result
 
 
 def _windows(graph: Graph, node: Node, source: str, fill: float) -> list[str]:
     """The taps of a pool over `source`, padded with `fill` as far as the output reaches."""
-    (dtype, given), made = graph.types[node.inputs[0]], graph.types[node.outputs[0]][1]
+    (dtype, given), made = graph.types[node.inputs[0]], graph.shape(node.outputs[0])
     kernel = node.attrs["kernel_shape"]
     strides, dilations = (np.array(node.attrs.get(key, [1] * len(kernel))) for key in ("strides", "dilations"))
     missing = np.maximum((np.array(made[2:]) - 1) * strides + (np.array(kernel) - 1) * dilations + 1 - given[2:], 0)
@@ -151,14 +151,16 @@ def _windows(graph: Graph, node: Node, source: str, fill: float) -> list[str]:
     return taps(graph, node, graph.add("Pad", source, pads, np.array(fill, dtype)) if any(pads) else source, kernel)
 
 
+@RULES.register("MaxPool")
 def _max_pool(graph: Graph, node: Node) -> str | None:
     """No pool may be dilated."""
-    dtype = graph.types[node.inputs[0]][0]
+    dtype = graph.dtype(node.inputs[0])
     if max(node.attrs.get("dilations", [1])) == 1 or len(node.outputs) > 1 or dtype.kind != "f":
         return None
     return graph.add("Max", *_windows(graph, node, node.inputs[0], np.finfo(dtype).min))
 
 
+@RULES.register("GlobalLpPool", "LpPool")
 def _lp_pool(graph: Graph, node: Node) -> str | None:
     """It pools only over two or three axes and for a `p` of 1 or 2, and a global pool forgets the absolute value."""
     (dtype, shape), p = graph.types[node.inputs[0]], node.attrs.get("p", 2)
@@ -170,51 +172,57 @@ def _lp_pool(graph: Graph, node: Node) -> str | None:
     return graph.add("Pow", total, np.array(1 / p, dtype))
 
 
+@RULES.register("Pad")
 def _pad(graph: Graph, node: Node) -> str | None:
     """It cannot crop."""
     pads = graph.constants.get(node.inputs[1])
     if pads is None or node.input(3) or (pads >= 0).all():
         return None
-    shape, (before, after) = graph.types[node.inputs[0]][1], np.split(np.maximum(-pads, 0), 2)
+    shape, (before, after) = graph.shape(node.inputs[0]), np.split(np.maximum(-pads, 0), 2)
     cropped = graph.add("Slice", node.inputs[0], before, shape - after, range(len(shape)))
     return graph.add("Pad", cropped, np.maximum(pads, 0), *node.inputs[2:], **node.attrs)
 
 
+@RULES.register("Relu")
 def _relu(graph: Graph, node: Node) -> str | None:
     """Activations take no integers."""
-    dtype = graph.types[node.inputs[0]][0]
+    dtype = graph.dtype(node.inputs[0])
     return None if dtype.kind == "f" else graph.add("Max", node.inputs[0], np.zeros((), dtype))
 
 
+@RULES.register("ReduceLogSumExp")
 def _log_sum_exp(graph: Graph, node: Node) -> str | None:
     """It does not take out the largest value first, so it overflows."""
     if len(node.inputs) > 1:
         return None
     peak = graph.add("ReduceMax", node.inputs[0], **node.attrs | {"keepdims": 1})
     rest = graph.add(node.op, graph.add("Sub", node.inputs[0], peak), **node.attrs | {"keepdims": 1})
-    return graph.add("Reshape", graph.add("Add", rest, peak), graph.types[node.outputs[0]][1])
+    return graph.add("Reshape", graph.add("Add", rest, peak), graph.shape(node.outputs[0]))
 
 
+@RULES.register("Trilu")
 def _triangle(graph: Graph, node: Node) -> str | None:
     """It takes the lower triangle by default, and makes its zeros by multiplying, which turns a mask's -inf to NaN."""
     if node.input(1) and node.inputs[1] not in graph.constants:
-        return _defaults(upper=1)(graph, node)
+        node.attrs = {"upper": 1} | node.attrs
+        return None
     (dtype, shape), diagonal = graph.types[node.inputs[0]], graph.constants[node.inputs[1]] if node.input(1) else 0
     kept = (np.triu if node.attrs.get("upper", 1) else np.tril)(np.ones(shape[-2:], bool), int(np.sum(diagonal)))
     return graph.add("Where", kept, node.inputs[0], np.zeros((), dtype))
 
 
+@RULES.register("STFT")
 def _stft(graph: Graph, node: Node) -> str | None:
     """It has none. This is the transform within a frame; the export spells out one over time."""
-    (dtype, shape), (batch, frames, bins, _) = graph.types[node.inputs[0]], graph.types[node.outputs[0]][1]
+    (dtype, shape), made = graph.types[node.inputs[0]], graph.shape(node.outputs[0])
     if shape[2:] not in ((), (1,)) or any(name and name not in graph.constants for name in node.inputs[1:]):
         return None
     taper = graph.constants[node.inputs[2]] if node.input(2) else np.ones(graph.constants[node.inputs[3]].item())
-    basis, stride = fourier_basis(taper, bins).astype(dtype), graph.constants[node.inputs[1]].item()
-    spectra = graph.add("Conv", graph.add("Reshape", node.inputs[0], [batch, 1, -1]), basis, strides=[stride])
-    return graph.add("Reshape", graph.add("Transpose", spectra, perm=[0, 2, 1]), [batch, frames, bins, 2])
+    stride = graph.constants[node.inputs[1]].item()
+    return graph.add("Reshape", *stft_as_convolution(graph, node.inputs[0], made, taper, stride, dtype))
 
 
+@RULES.register("ScatterElements", "ScatterND")
 def _scatter(graph: Graph, node: Node) -> str | None:
     """ScatterND may not name a reduction, even "none", and ScatterElements needs a plug-in for one.
 
@@ -227,7 +235,7 @@ def _scatter(graph: Graph, node: Node) -> str | None:
     (dtype, shape), (index_type, index_shape) = graph.types[data], graph.types[indices]
     depth = index_shape[-1] if node.op == "ScatterND" else len(shape)
     places = math.prod(shape[:depth])
-    if reduction not in ("add", "mul") or places * math.prod(graph.types[updates][1]) > MOST_COMPARISONS:
+    if reduction not in ("add", "mul") or places * math.prod(graph.shape(updates)) > MOST_COMPARISONS:
         return None
     flat = _flat_places(graph, node, shape[:depth], index_type, index_shape)
     meant = graph.add(
@@ -249,25 +257,3 @@ def _flat_places(graph: Graph, node: Node, sizes: Shape, dtype: np.dtype, shape:
     others = np.tensordot(np.where(np.arange(len(sizes)) == axis, 0, strides), np.indices(shape), 1).astype(dtype)
     along = graph.add("Mod", node.inputs[1], np.array(sizes[axis], dtype))
     return graph.add("Add", graph.add("Mul", along, strides[axis]), others)
-
-
-RULES: dict[str, Rule] = {
-    "Conv": _convolution,
-    "Einsum": _einsum,
-    "Gemm": _gemm,
-    "GlobalLpPool": _lp_pool,
-    "LayerNormalization": _layer_norm,
-    "LpPool": _lp_pool,
-    "MatMul": _matmul,
-    "MaxPool": _max_pool,
-    "Pad": _pad,
-    "Pow": _power,
-    "ReduceLogSumExp": _log_sum_exp,
-    "Relu": _relu,
-    "STFT": _stft,
-    "ScatterElements": _scatter,
-    "ScatterND": _scatter,
-    "Selu": _defaults(alpha=1.67326319217681884765625, gamma=1.05070102214813232421875),
-    "Slice": _slice,
-    "Trilu": _triangle,
-}

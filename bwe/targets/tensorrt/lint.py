@@ -1,4 +1,4 @@
-"""What JetPack 6's ONNX parser (TensorRT 10.3) would still refuse in a lowered graph. The RTX builder takes more."""
+"""What JetPack 6's ONNX parser (TensorRT 10.3) would still refuse in an adapted graph. The RTX builder takes more."""
 
 from __future__ import annotations
 
@@ -7,8 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 import onnx
 
-from bwe.calibration.graphs import editable
-from bwe.graph.editable import Graph, Node
+from bwe.graph.editable import Graph, Node, unfixed
 
 OPSETS = range(9, 21)
 _TYPES = {"float32", "float16", "int32", "int64", "int8", "bool"}
@@ -37,16 +36,10 @@ _MOST_AXES = 8
 
 def lint(model: onnx.ModelProto) -> list[str]:
     """One line for each thing in the graph that would keep it from building on JetPack 6.1 or 6.2."""
-    graph = editable(model)
-    problems = [
-        f"opset {entry.version} is outside {OPSETS[0]} to {OPSETS[-1]}"
-        for entry in model.opset_import
-        if entry.domain in ("", "ai.onnx") and entry.version not in OPSETS
-    ]
-    for value in (*model.graph.input, *model.graph.output):
-        if not all(dim.HasField("dim_value") for dim in value.type.tensor_type.shape.dim):
-            problems.append(f"{value.name} has no static shape")
-    for node in graph.nodes:
+    graph = Graph.from_proto(model)
+    problems = [] if graph.opset in OPSETS else [f"opset {graph.opset} is outside {OPSETS[0]} to {OPSETS[-1]}"]
+    problems += [f"{name} has no static shape" for name in unfixed(model)]
+    for node in graph.plain_nodes():
         problems += [f"{node.op} {node.name or node.outputs[0]}: {problem}" for problem in _problems(graph, node)]
     return problems
 
@@ -55,9 +48,7 @@ def _problems(graph: Graph, node: Node) -> Iterator[str]:
     if node.op not in _OPERATORS:
         yield "the operator is not supported, or cannot be captured in a CUDA graph"
         return
-    dtypes = {
-        name: np.dtype(graph.types[name][0]).name for name in (*node.inputs, *node.outputs) if name in graph.types
-    }
+    dtypes = {name: np.dtype(graph.dtype(name)).name for name in (*node.inputs, *node.outputs) if name in graph.types}
     for dtype in sorted(set(dtypes.values()) - _TYPES):
         yield f"{dtype} is not supported"
     if len({dtypes[name] for name in node.inputs[_SAME_TYPE.get(node.op, slice(0))] if name in dtypes}) > 1:
@@ -70,7 +61,7 @@ def _problems(graph: Graph, node: Node) -> Iterator[str]:
         yield "it takes only floats"
     if node.op in _ONE_OUTPUT and any(node.outputs[1:]):
         yield "only its first output is supported"
-    if any(len(graph.types[name][1]) > _MOST_AXES for name in dtypes):
+    if any(len(graph.shape(name)) > _MOST_AXES for name in dtypes):
         yield f"a tensor can have {_MOST_AXES} axes at most"
     for attribute in _refused_attributes(node):
         yield f"{attribute}={node.attrs[attribute]} is not supported"

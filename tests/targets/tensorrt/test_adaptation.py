@@ -4,9 +4,10 @@ import pytest
 
 from bwe.calibration.conversion import convert
 from bwe.calibration.feeds import Feeder
-from bwe.calibration.graphs import as_float32, editable
+from bwe.calibration.graphs import as_float32
 from bwe.calibration.layers import find_layers, quantize
 from bwe.calibration.streaming import Reference, Streamer
+from bwe.graph.editable import Graph
 from bwe.targets.tensorrt.adaptation import adapt
 from bwe.targets.tensorrt.lint import lint
 from tests.calibration.graphs import HOP, Builder, small_model
@@ -67,7 +68,7 @@ def test_narrow_graphs_keep_their_arithmetic():
     expected = Reference.of(model, probes)
     lowered = adapt(half, optimize=True)
     assert abs(expected.error_of_graph(lowered).band_snr_db - expected.error_of_graph(half).band_snr_db) < 1
-    int8 = quantize(model, dict.fromkeys(find_layers(editable(model))[1:], 4.0))
+    int8 = quantize(model, dict.fromkeys(find_layers(Graph.from_proto(model))[1:], 4.0))
     unpacked = adapt(int8, optimize=False)
     assert Reference.of(as_float32(int8, rounding=True), probes).error_of_graph(unpacked).snr_db > 100
     assert lint(lowered) == lint(unpacked) == []

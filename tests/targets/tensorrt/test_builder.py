@@ -4,10 +4,10 @@ import pytest
 import tensorrt_rtx
 
 from bwe.calibration.conversion import convert
-from bwe.calibration.graphs import editable
 from bwe.calibration.layers import find_layers, quantize
 from bwe.cli.export import main
 from bwe.errors import BweError
+from bwe.graph.editable import Graph
 from bwe.runtime.cuda import NoGpuError
 from bwe.runtime.tensorrt import Messages
 from bwe.targets.tensorrt import build_engine
@@ -74,7 +74,7 @@ def test_an_error_that_the_parser_only_logged_does_not_hide_the_cause(monkeypatc
 
 
 def test_int8_layers_are_int8_in_the_engine():
-    layers = find_layers(editable(MODEL))[1:]
+    layers = find_layers(Graph.from_proto(MODEL))[1:]
     engine = build_engine(quantize(MODEL, dict.fromkeys(layers, 4.0)), "rtx")
     assert len(engine.int8_layers) == engine.quantized == len(layers) == 4
     assert all(any(f"ONNX Layer: {layer.name}]" in line for line in engine.int8_layers) for layer in layers)

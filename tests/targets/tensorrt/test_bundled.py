@@ -6,11 +6,11 @@ import math
 import pytest
 
 from bwe.calibration.conversion import PRECISIONS, convert
-from bwe.calibration.graphs import editable
 from bwe.calibration.layers import find_layers
 from bwe.calibration.record import bundled_for
 from bwe.contract import Contract
 from bwe.export.pipeline import source_graph
+from bwe.graph.editable import Graph
 from bwe.runtime.tensorrt import plan_contract
 from bwe.store.sources import BUNDLED
 from bwe.targets.tensorrt import build_engine
@@ -62,7 +62,7 @@ def test_the_fp16_engine_has_fewer_layers_than_the_plain_exports(name, ratio):
 def test_the_bundled_calibration_is_for_these_weights_and_covers_enough(name):
     calibration = bundled_for(Contract.of(source(name)))
     assert calibration, f"run: bwe-calibrate SPEECH --model {name} -o bwe/bundled"
-    graph = editable(source(name))
+    graph = Graph.from_proto(source(name))
     layers = find_layers(graph)
     int8 = calibration.limits(layers)
     if name.startswith("streamwsr"):

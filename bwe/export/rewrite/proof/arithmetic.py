@@ -12,7 +12,7 @@ from itertools import combinations
 import numpy as np
 
 from bwe.export.rewrite.proof.course import EVERYWHERE, Course, IrregularError, Pair, joined
-from bwe.export.rewrite.proof.induction import LEMMAS, Lemma, Proof, Sample
+from bwe.export.rewrite.proof.induction import Proof, Sample, lemma
 from bwe.graph.editable import Node
 
 ZERO: Pair = np.zeros(()), np.zeros(())
@@ -22,14 +22,6 @@ _FUNCTIONS = """
     Sinh Softplus Softsign Sqrt Tan Tanh ThresholdedRelu Xor
 """
 _REDUCTIONS = "ArgMax ArgMin ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceSumSquare"
-
-
-def lemma(*ops: str) -> Callable[[Lemma], Lemma]:
-    def register(function: Lemma) -> Lemma:
-        LEMMAS.update(dict.fromkeys(ops, function))
-        return function
-
-    return register
 
 
 def require(condition: object) -> None:

@@ -18,6 +18,7 @@ from bwe.errors import BweError
 from bwe.export.rewrite.proof.course import EVERYWHERE, Course, IrregularError, Pair, Ruler, joined
 from bwe.export.rewrite.trace import MEASURES, Trace
 from bwe.graph.editable import Node, ancestors
+from bwe.graph.operators import Rules
 from bwe.graph.sessions import Values
 
 # The operands that give sizes or bounds, and no values.
@@ -39,8 +40,8 @@ _MOST_HOPS = 2**40
 # Rounding hides a slow drift over a few steps. These are for no time axis, one, and two.
 _BASELINE_STEPS = (1, 1024, 8)
 
-Lemma = Callable[["Proof", Node, Course], Course]
-LEMMAS: dict[str, Lemma] = {}
+LEMMAS: Rules[Callable[[Proof, Node, Course], Course]] = Rules()
+lemma = LEMMAS.register
 
 
 class TooFarError(IrregularError):

@@ -16,12 +16,11 @@ from bwe.export.rewrite.proof.arithmetic import (
     drifts_of,
     function,
     keeps_time,
-    lemma,
     linear,
     require,
 )
 from bwe.export.rewrite.proof.course import EVERYWHERE, LAG, Course, joined
-from bwe.export.rewrite.proof.induction import LEMMAS, Proof, Sample
+from bwe.export.rewrite.proof.induction import LEMMAS, Proof, Sample, lemma
 from bwe.graph.editable import Node
 
 OPEN_END = 10**8  # exporters write "to the end" as 10**9 or more

@@ -13,17 +13,13 @@ from bwe.targets.c.expression import BOOL, FLOAT, INT, STORABLE, Expr, kind_of
 from bwe.targets.c.ops.operation import Operation, rule
 from bwe.targets.c.tensor import Tensor, apply
 
-_DIRECT = "Add Sub Mul Div Max Min Neg Abs Sqrt Exp Log Tanh Erf Round Floor Less Equal Where".split()  # noqa: SIM905
+_DIRECT = "Add Sub Mul Div Max Min Neg Abs Sqrt Exp Log Erf Round Floor Less Equal Where".split()  # noqa: SIM905
 _TRIGONOMETRY = "Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh".split()  # noqa: SIM905
 
 
 def clip(x: Tensor, low: Tensor | float | None, high: Tensor | float | None) -> Tensor:
     x = x if low is None else apply("max", x, low)
     return x if high is None else apply("min", x, high)
-
-
-def sigmoid(x: Tensor) -> Tensor:
-    return 1 / (apply("exp", -x) + 1)
 
 
 def _below_zero(x: Tensor, replacement: Tensor) -> Tensor:
@@ -41,22 +37,19 @@ def _softplus(x: Tensor) -> Tensor:
     return apply("max", x, 0) + log1p
 
 
-# Each takes the input and the node's attributes. ACTIVATIONS also serves recurrent layers.
-_Formula = Callable[[Tensor, Callable[[str, float], float]], Tensor]
+# ACTIVATIONS also serves recurrent layers.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "Relu": lambda x: apply("max", x, 0),
-    "Sigmoid": sigmoid,
+    "Sigmoid": lambda x: 1 / (apply("exp", -x) + 1),
     "Tanh": lambda x: apply("tanh", x),
 }
-_FORMULAS: dict[str, _Formula] = {
-    "Relu": lambda x, _: ACTIVATIONS["Relu"](x),
-    "Sigmoid": lambda x, _: sigmoid(x),
-    "Reciprocal": lambda x, _: 1 / x,
-    "Ceil": lambda x, _: -apply("floor", -x),
-    "Not": lambda x, _: 1 - x,
+_FORMULAS = ACTIVATIONS | {
+    "Reciprocal": lambda x: 1 / x,
+    "Ceil": lambda x: -apply("floor", -x),
+    "Not": lambda x: 1 - x,
 }
-# These read their input more than once.
-_BRANCHING: dict[str, _Formula] = {
+# These read their input more than once, and take the node's attributes.
+_BRANCHING: dict[str, Callable[[Tensor, Callable[[str, float], float]], Tensor]] = {
     "Sign": lambda x, _: (apply("less", 0, x) - apply("less", x, 0)).cast(x.kind),
     "IsNaN": lambda x, _: 1 - apply("equal", x, x),
     "LeakyRelu": lambda x, get: _below_zero(x, x * get("alpha", 0.01)),
@@ -104,7 +97,7 @@ def _reciprocal(constant: Tensor) -> Tensor:
 @rule(*_FORMULAS, *_BRANCHING)
 def formula(node: Operation) -> Tensor:
     if node.op in _FORMULAS:
-        return _FORMULAS[node.op](node[0], node.attribute)
+        return _FORMULAS[node.op](node[0])
     return _BRANCHING[node.op](node[0].stored(), node.attribute)
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
 from bwe.targets.c.expression import INT
@@ -40,42 +38,22 @@ def transpose(node: Operation) -> Tensor:
     return node[0].transpose(*node.attribute("perm", reversed(range(node[0].rank))))
 
 
-@rule("Reshape")
+@rule("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 def reshape(node: Operation) -> Tensor:
-    keep_zeros = node.attribute("allowzero", 0)
-    return node[0].reshape(*(n if n or keep_zeros else node[0].shape[i] for i, n in enumerate(node.integers(1))))
-
-
-@rule("Flatten")
-def flatten(node: Operation) -> Tensor:
-    return node[0].reshape(math.prod(node[0].shape[: node.attribute("axis", 1)]), -1)
-
-
-@rule("Squeeze")
-def squeeze(node: Operation) -> Tensor:
-    x = node[0]
-    axes = [axis % x.rank for axis in node.integers(1)] or [axis for axis, size in enumerate(x.shape) if size == 1]
-    return x.reshape(*(size for axis, size in enumerate(x.shape) if axis not in axes))
-
-
-@rule("Unsqueeze")
-def unsqueeze(node: Operation) -> Tensor:
-    shape, axes = list(node[0].shape), node.integers(1)
-    for axis in sorted(axis % (node[0].rank + len(axes)) for axis in axes):
-        shape.insert(axis, 1)
-    return node[0].reshape(*shape)
+    node.unread -= {"allowzero", "axis"}  # the graph has the shape that they lead to
+    return node[0].reshape(*node.shape())
 
 
 @rule("Expand")
 def expand(node: Operation) -> Tensor:
-    return node[0].broadcast(np.broadcast_shapes(node[0].shape, tuple(node.integers(1))))
+    return node[0].broadcast(node.shape())
 
 
 @rule("Tile")
 def tile(node: Operation) -> Tensor:
     x, repeats = node[0], node.integers(1)
     axes = [item for axis, size in enumerate(x.shape) for item in ((repeats[axis], None, 0), (size, axis, 1))]
-    return x.index(axes).reshape(*(size * count for size, count in zip(x.shape, repeats, strict=True)))
+    return x.index(axes).reshape(*node.shape())
 
 
 @rule("Slice")
@@ -91,9 +69,8 @@ def sliced(node: Operation) -> Tensor:
 @rule("Split")
 def split(node: Operation) -> list[Tensor]:
     x, axis = node[0], node.axis(0)
-    length = x.shape[axis]
-    share = math.ceil(length / node.attribute("num_outputs", len(node.proto.output)))
-    sizes = node.integers(1) or [min(share, length - start) for start in range(0, length, share)]
+    node.attribute("num_outputs")
+    sizes = [node.shape(part)[axis] for part in range(len(node.outputs))]
     return [x.slice(axis, sum(sizes[:part]), size) for part, size in enumerate(sizes)]
 
 
@@ -140,14 +117,14 @@ def depth_to_space(node: Operation) -> Tensor:
         blocks = node[0].reshape(batch, block, block, -1, height, width).transpose(0, 3, 4, 1, 5, 2)
     else:
         blocks = node[0].reshape(batch, -1, block, block, height, width).transpose(0, 1, 4, 2, 5, 3)
-    return blocks.reshape(batch, -1, height * block, width * block)
+    return blocks.reshape(*node.shape())
 
 
 @rule("SpaceToDepth")
 def space_to_depth(node: Operation) -> Tensor:
     (batch, channels, height, width), block = node[0].shape, node.attribute("blocksize")
     blocks = node[0].reshape(batch, channels, height // block, block, width // block, block)
-    return blocks.transpose(0, 3, 5, 1, 2, 4).reshape(batch, -1, height // block, width // block)
+    return blocks.transpose(0, 3, 5, 1, 2, 4).reshape(*node.shape())
 
 
 @rule("Trilu")

@@ -2,29 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
-import onnx
 
+from bwe.graph.editable import Graph, Node, Shape
+from bwe.graph.operators import Rules
 from bwe.runtime.native import UnsupportedOperatorError
 from bwe.targets.c.target import Target
 from bwe.targets.c.tensor import Tensor
 
 
 class Operation:
-    """`types` holds the stored type of each input that is an initializer, by its position."""
+    """A node with its inputs as tensors. `types` holds the stored type of each constant input, by its position."""
 
-    def __init__(
-        self, proto: onnx.NodeProto, inputs: Sequence[Tensor | None], types: dict[int, np.dtype], target: Target
-    ) -> None:
-        self.proto, self.op, self.types, self.target = proto, proto.op_type, types, target
-        self.inputs = [tensor for tensor in inputs if tensor is not None]
-        self._slots = inputs
-        self._attributes = {attribute.name: attribute for attribute in proto.attribute}
+    def __init__(self, graph: Graph, node: Node, tensors: Mapping[str, Tensor], target: Target) -> None:
+        self.op, self.outputs, self.target = node.op, node.outputs, target
+        self._graph, self._node = graph, node
+        self.types = {slot: graph.dtype(name) for slot, name in enumerate(node.inputs) if name in graph.constants}
+        self._slots = [tensors.get(name) for name in node.inputs]
+        self.inputs = [tensor for tensor in self._slots if tensor is not None]
         # An attribute that no rule looked at might change the result, so the graph is then refused.
-        self.unread = set(self._attributes)
+        self.unread = set(node.attrs)
 
     def __getitem__(self, slot: int) -> Tensor:
         tensor = self.optional(slot)
@@ -37,10 +37,10 @@ class Operation:
 
     def attribute(self, name: str, default: Any = None) -> Any:
         self.unread.discard(name)
-        if name not in self._attributes:
-            return default
-        value = onnx.helper.get_attribute_value(self._attributes[name])
-        return value.decode() if isinstance(value, bytes) else value
+        return self._node.attrs.get(name, default)
+
+    def shape(self, output: int = 0) -> Shape:
+        return self._graph.shape(self.outputs[output])
 
     def axis(self, default: int) -> int:
         return self.attribute("axis", default) % self[0].rank
@@ -64,18 +64,9 @@ class Operation:
 
     def refusal(self, detail: str = "") -> UnsupportedOperatorError:
         operator = f"{self.op} {detail}".strip()
-        where = self.proto.name or self.proto.output[0]
+        where = self._node.name or self.outputs[0]
         return UnsupportedOperatorError(f"the C generator lacks the operator {operator} (node {where!r})")
 
 
-Rule = Callable[[Operation], Tensor | Sequence[Tensor]]
-_R = TypeVar("_R", bound=Rule)
-RULES: dict[str, Rule] = {}
-
-
-def rule(*op_types: str) -> Callable[[_R], _R]:
-    def register(function: _R) -> _R:
-        RULES.update(dict.fromkeys(op_types, function))
-        return function
-
-    return register
+RULES: Rules[Callable[[Operation], Tensor | Sequence[Tensor]]] = Rules()
+rule = RULES.register

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from bwe.graph.operators import einsum_labels
 from bwe.targets.c.expression import FLOAT, QUAD, Buffer, Expr, Role, View
 from bwe.targets.c.layout import LANES
 from bwe.targets.c.ops.operation import Operation, rule
@@ -122,19 +123,10 @@ def gemm(node: Operation) -> Tensor:
 
 @rule("Einsum")
 def einsum(node: Operation) -> Tensor:
-    left, arrow, output = node.attribute("equation").replace(" ", "").partition("->")
-    spare = "0123456789"  # the axes under an ellipsis, counted from the last
-    terms = [
-        term.replace("...", spare[: max(x.rank - len(term) + 3, 0)][::-1])
-        for term, x in zip(left.split(","), node.inputs, strict=True)
-    ]
-    letters = "".join(terms)
-    hidden = "".join(label for label in spare[::-1] if label in letters)
-    once = "".join(sorted(label for label in letters if label.isalpha() and letters.count(label) == 1))
-    output = output.replace("...", hidden) if arrow else hidden + once
+    terms, output = einsum_labels(node.attribute("equation"), [x.rank for x in node.inputs])
     if any(len(set(term)) < len(term) for term in terms):
         raise node.refusal("with a repeated index")
-    labels = [*output, *dict.fromkeys(label for label in letters if label not in output)]
+    labels = [*output, *dict.fromkeys(label for label in "".join(terms) if label not in output)]
     *firsts, last = (_aligned(x, term, labels) for term, x in zip(terms, node.inputs, strict=True))
     result = firsts[0] if firsts else Tensor.constant(1, last.kind)
     for factor in firsts[1:]:

@@ -32,10 +32,8 @@ _REDUCERS: dict[str, Callable[[Tensor, _Axes], Tensor]] = {
 }
 
 
-def _kept(node: Operation, result: Tensor, axes: _Axes) -> Tensor:
-    if node.attribute("keepdims", 1):
-        return result
-    return result.reshape(*(size for axis, size in enumerate(result.shape) if axis not in axes))
+def _kept(node: Operation, result: Tensor) -> Tensor:
+    return result if node.attribute("keepdims", 1) else result.reshape(*node.shape())
 
 
 @rule(*_REDUCERS)
@@ -43,7 +41,7 @@ def reduction(node: Operation) -> Tensor:
     x = node[0]
     everything = [] if node.attribute("noop_with_empty_axes", 0) else list(range(x.rank))
     axes = [axis % x.rank for axis in node.integers(1, "axes")] or everything
-    return _kept(node, _REDUCERS[node.op](x, axes), axes)
+    return _kept(node, _REDUCERS[node.op](x, axes))
 
 
 @rule("GlobalAveragePool", "GlobalMaxPool")
@@ -58,7 +56,7 @@ def position_of_extreme(node: Operation) -> Tensor:
     positions = Tensor.constant(np.arange(length).reshape(-1, *[1] * (x.rank - axis - 1)), FLOAT)
     found = apply("equal", x, x.reduce(node.op[3:].lower(), [axis]))
     result = apply("where", found, positions, 0 if last else length - 1).reduce("max" if last else "min", [axis])
-    return _kept(node, result.stored().cast(INT), [axis])
+    return _kept(node, result.stored().cast(INT))
 
 
 @rule("Softmax", "LogSoftmax")

@@ -134,7 +134,7 @@ def check(step: onnx.ModelProto, graph: Rewritten, options: Options) -> Agreemen
     filling_hops = max(delay_hops, graph.longest_cache_hops)
     spare_hops = min(graph.longest_cache_hops, 64) if reference is whole else 3 * graph.longest_cache_hops
     # Offline attention takes memory in the square of the length.
-    queries = max((x.band.queries for _, _, x in graph.streams if x.band), default=1)
+    queries = max((x.band.queries for _, _, x in graph.flows if x.band), default=1)
     try:
         hops = filling_hops + spare_hops + min(_SPARE_HOPS, 2 + 256 // queries)
         feeds, expected = _test_case(reference, graph, streams, hops)
@@ -171,7 +171,7 @@ def _first_stream(tensors: Values) -> Values:
 def _first_wrong(graph: Rewritten, signals: Values, hops: int) -> Node | None:
     """The first node whose streamed output is far from its offline one."""
     made = {name for node in graph.graph.nodes for name in node.outputs}
-    watched = [(node, name, x) for node, name, x in graph.streams if x.name in made and not x.band and x.outer == 1]
+    watched = [(node, name, x) for node, name, x in graph.flows if x.name in made and not x.band and x.outer == 1]
     session = literal_session(graph.graph.to_proto(), (x.name for _, _, x in watched))
     expected = run_quietly(literal_session(graph.prepared, (name for _, name, _ in watched)), signals)
     outputs = graph.outputs | {x.name: Signal(x.axis, x.steps) for _, _, x in watched}

@@ -83,7 +83,7 @@ def test_new_steps_in_parts_and_a_reader_of_the_next_state_get_nodes_of_their_ow
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
 def test_a_released_step_graph_has_its_histories(precision):
     graph = read_back(onnx.load(STORED / f"small.{precision}.onnx"))
-    assert len(graph.histories()) == len(graph.states()) > 0
+    assert len(graph.histories()) == 4 and "Concat" not in {node.op for node in graph.nodes}
 
 
 def test_fp16_keeps_every_history():

@@ -84,7 +84,7 @@ def scores(ctx: Context, node: Node) -> Flow | NotStreamableError:
     table = next((i for i, name in enumerate(node.inputs) if not trace.is_data(name) and key_axis in landings[i]), None)
     shifted = _shifted(ctx, output) if table is not None and len(landings[table]) == 1 else None
     sides = {
-        index: settled(ctx, ctx.stream(name) if trace.is_data(name) else positions.generate(ctx, name, 0))
+        index: settled(ctx, ctx.flow(name) if trace.is_data(name) else positions.generate(ctx, name, 0))
         for index, name in enumerate(node.inputs)
         if len(landings[index]) == 1 and not (shifted and index == table)
     }

@@ -148,7 +148,7 @@ class Context:
             raise found
         return found
 
-    def stream(self, name: str) -> Flow:
+    def flow(self, name: str) -> Flow:
         """An operand that a rule for time needs: one time axis, not merged with another."""
         found = self.value(name) if self.trace.is_data(name) or name in self.values else None
         if not isinstance(found, Flow):
@@ -239,7 +239,7 @@ class Context:
         return old, store
 
     def growth(self, name: str, axis: int) -> int:
-        """The steps a hop of a tensor that no stream leads to."""
+        """The steps a hop of a tensor that no flow leads to."""
         return self.whole(self.trace.growth(name, axis))
 
     def note_cache(self, steps: int, steps_per_hop: int) -> None:

@@ -76,7 +76,7 @@ def _weights(ctx: Context, node: Node) -> list[Value]:
 
 @rule("Conv", "MaxPool", "AveragePool", "LpPool")
 def slide(ctx: Context, node: Node) -> Outcome:
-    x = ctx.stream(node.inputs[0])
+    x = ctx.flow(node.inputs[0])
     if x.axis == 0:
         return within_frames(ctx, node)
     window = _window(ctx, node, x)
@@ -108,7 +108,7 @@ def _without_padding_in_the_mean(ctx: Context, mean: Flow, window: Window) -> Fl
 
 @rule("ConvTranspose")
 def spread(ctx: Context, node: Node) -> Outcome:
-    x = ctx.stream(node.inputs[0])
+    x = ctx.flow(node.inputs[0])
     if x.axis == 0:
         return within_frames(ctx, node)
     return _overlap_add(ctx, x, _window(ctx, node, x), _weights(ctx, node))
@@ -130,7 +130,7 @@ def _overlap_add(ctx: Context, x: Flow, window: Window, weights: list[Value]) ->
 @rule("Col2Im")
 def fold(ctx: Context, node: Node) -> Value:
     """The overlap-add of an inverse STFT, as a transposed convolution whose kernel is the identity."""
-    x, block = ctx.stream(node.inputs[0]), ctx.integers(node.inputs[2])
+    x, block = ctx.flow(node.inputs[0]), ctx.integers(node.inputs[2])
     shape, axes = ctx.trace.shapes[node.outputs[0]][0], ctx.trace.time_axes(node.outputs[0])
     if x.axis != 2 or len(axes) != 1 or any(size != 1 for axis, size in enumerate(shape[2:], 2) if axis != axes[0]):
         raise ctx.refuse("it folds more axes than time", "Fold one row, or use ConvTranspose")
@@ -146,7 +146,7 @@ def fold(ctx: Context, node: Node) -> Value:
 @rule("STFT")
 def stft(ctx: Context, node: Node) -> Outcome:
     """A strided convolution with the windowed Fourier basis, which every target runs."""
-    x, (stride,) = ctx.stream(node.inputs[0]), ctx.integers(node.inputs[1])
+    x, (stride,) = ctx.flow(node.inputs[0]), ctx.integers(node.inputs[1])
     if x.axis == 0:
         return within_frames(ctx, node)
     if x.shape[2:] not in ((), (1,)):

@@ -43,7 +43,7 @@ def _arguments(ctx: Context, name: str, default: list[int]) -> list[list[int]]:
 
 @rule("Pad")
 def pad(ctx: Context, node: Node) -> Value:
-    x, mode = ctx.stream(node.inputs[0]), node.attrs.get("mode", "constant")
+    x, mode = ctx.flow(node.inputs[0]), node.attrs.get("mode", "constant")
     if x.band:
         require_plain_time(ctx, x)
     axes = [axis % x.rank for axis in ctx.integers(node.input(3), range(x.rank))]
@@ -77,7 +77,7 @@ def _fixed_part(ctx: Context) -> NotStreamableError:
 
 @rule("Slice")
 def slice_(ctx: Context, node: Node) -> Outcome:
-    x = ctx.stream(node.inputs[0])
+    x = ctx.flow(node.inputs[0])
     starts, ends = _arguments(ctx, node.inputs[1], []), _arguments(ctx, node.inputs[2], [])
     axes = [axis % x.rank for axis in ctx.integers(node.input(3), range(len(starts[0])))]
     strides = ctx.integers(node.input(4), [1] * len(axes))
@@ -134,7 +134,7 @@ def _skewed(ctx: Context, node: Node, x: Flow, from_the_start: bool) -> Flow:
 
 @rule("Split")
 def split(ctx: Context, node: Node) -> Outcome:
-    x = ctx.stream(node.inputs[0])
+    x = ctx.flow(node.inputs[0])
     axis = node.attrs.get("axis", 0) % x.rank
     sizes = np.array([[shape[axis] for shape in ctx.trace.shapes[name]] for name in node.outputs])
     if axis not in (x.axis, x.key_axis):
@@ -168,7 +168,7 @@ def concat(ctx: Context, node: Node) -> Outcome:
             "it joins two signals end to end",
             "If one is a cache, the graph already has state: export the offline model, which pads instead",
         )
-    x = ctx.stream(node.inputs[growing[0]])
+    x = ctx.flow(node.inputs[growing[0]])
     for name in reversed(node.inputs[: growing[0]]):
         steps = trace.shapes[name][0][axis]
         if trace.is_data(name):

@@ -42,7 +42,7 @@ class Rewritten:
     noise: Sequence[Input]  # makes input for them
     unit_hops: int  # they run at two or more times this many hops
     windowed: list[tuple[Node, int, int]]
-    streams: list[tuple[Node, str, Flow]]  # each offline tensor with time: its node, its name and what it became
+    flows: list[tuple[Node, str, Flow]]  # each offline tensor with time: its node, its name and what it became
 
 
 def rewrite(model: onnx.ModelProto, options: Options) -> Rewritten:
@@ -144,7 +144,7 @@ def _pace(offline: Offline, name: str, inputs: Sequence[Input], options: Options
     ctx = _walk_at(
         part, [spec for spec in inputs if spec.name in part.sources], replace(options, hop=None, streams=1, paces={})
     )
-    x = ctx.stream(name)
+    x = ctx.flow(name)
     lead = next(spec for spec in ctx.trace.inputs if spec.name in part.sources[name] and spec.clock)
     return Fraction(x.steps, lead.hop), ctx.trace.shapes[name][0][x.axis] // x.outer - ctx.trace.hops[0] * x.steps
 
@@ -176,7 +176,7 @@ def _walk(offline: Offline, inputs: Sequence[Input], options: Options) -> Contex
         ctx.values.update((name, found) for name, found in zip(node.outputs, results, strict=False) if name)
     for name in filter(traced.is_data, offline.outputs):
         ctx.value(name)
-    for node, name, x in _streams(ctx):
+    for node, name, x in _flows(ctx):
         if abs(traced.growth(name, x.axis) / x.shape[x.axis] - 1) > _GROWTH_TOLERANCE:
             reason = "its output does not grow in step with its input"
             raise NotStreamableError(node, reason, "Make every length a fixed multiple of the input's")
@@ -184,7 +184,7 @@ def _walk(offline: Offline, inputs: Sequence[Input], options: Options) -> Contex
     return ctx
 
 
-def _streams(ctx: Context) -> list[tuple[Node, str, Flow]]:
+def _flows(ctx: Context) -> list[tuple[Node, str, Flow]]:
     made = ((node, name, ctx.values.get(name)) for node in ctx.trace.offline.nodes for name in node.outputs)
     return [(node, name, x) for node, name, x in made if isinstance(x, Flow) and name in ctx.trace.shapes]
 
@@ -229,5 +229,5 @@ def _finish(ctx: Context, given: onnx.ModelProto) -> Rewritten:
         noise=traced.inputs,
         unit_hops=traced.hops[0] // 2,
         windowed=ctx.windowed,
-        streams=_streams(ctx),
+        flows=_flows(ctx),
     )

@@ -18,15 +18,15 @@ _OVER_SPACE = ("InstanceNormalization", "GlobalAveragePool", "GlobalMaxPool", "G
 
 
 def operands(ctx: Context, names: Sequence[str]) -> list[Value]:
-    """What `names` have become, with the streams among them aligned and position tensors generated to match."""
+    """What `names` have become, with the flows among them aligned and position tensors generated to match."""
     trace = ctx.trace
     generated = [n for n in names if n and not trace.is_data(n) and n not in ctx.values and trace.time_axes(n)]
     values = {name: ctx.value(name) for name in names if name not in generated}
-    streams = {name: value for name, value in values.items() if isinstance(value, Flow)}
+    flows = {name: value for name, value in values.items() if isinstance(value, Flow)}
     # Padding stays ahead of the first hop only while it is the same for every input.
-    settle = bool(generated) or any(trace.is_data(name) for name in values.keys() - streams.keys())
-    branches = aligned(ctx, list(streams.values()), settle) if streams else []
-    values.update(zip(streams, branches, strict=True))
+    settle = bool(generated) or any(trace.is_data(name) for name in values.keys() - flows.keys())
+    branches = aligned(ctx, list(flows.values()), settle) if flows else []
+    values.update(zip(flows, branches, strict=True))
     for name in generated:
         values[name] = positions.generate(ctx, name, branches[0].delay * branches[0].outer if branches else 0)
     return [values[name] for name in names]
@@ -36,14 +36,14 @@ def same_steps(
     ctx: Context, op: str, inputs: Sequence[Value | Operand], attrs: dict[str, Any], lead: Flow | None = None
 ) -> list[Value]:
     """Emit a node whose outputs keep the steps and the delay of `lead`, or of its first signal."""
-    streams = [item for item in inputs if isinstance(item, Flow)]
-    lead = lead or max(streams, key=lambda x: (x.band is not None, x.outer))
+    flows = [item for item in inputs if isinstance(item, Flow)]
+    lead = lead or max(flows, key=lambda x: (x.band is not None, x.outer))
     results: list[Value] = []
     for index, name in enumerate(ctx.emit(op, inputs, attrs)):
         if name and lead.band:
-            results.append(attention.result(ctx, name, streams, lead.band, index))
+            results.append(attention.result(ctx, name, flows, lead.band, index))
         else:
-            results.append(name and ctx.result(name, streams, lead.steps, lead.delay, output=index, outer=lead.outer))
+            results.append(name and ctx.result(name, flows, lead.steps, lead.delay, output=index, outer=lead.outer))
     return results
 
 
@@ -85,7 +85,7 @@ def require_other_axes(ctx: Context, x: Flow, axes: Sequence[int]) -> None:
 @rule(*(f"Reduce{kind}" for kind in _REDUCTIONS), *_ONE_AXIS, *_OVER_SPACE)
 @rule("LayerNormalization", "MeanVarianceNormalization", "Trilu")
 def across_axes(ctx: Context, node: Node) -> Outcome:
-    x = ctx.stream(node.inputs[0])
+    x = ctx.flow(node.inputs[0])
     axes = _mixed_axes(ctx, node, x.rank)
     require_other_axes(ctx, x, axes)
     if node.op == "DFT":
@@ -95,7 +95,7 @@ def across_axes(ctx: Context, node: Node) -> Outcome:
 
 @rule("Softmax")
 def softmax(ctx: Context, node: Node) -> Outcome:
-    x = ctx.stream(node.inputs[0])
+    x = ctx.flow(node.inputs[0])
     axis = node.attrs.get("axis", -1) % x.rank
     if axis == x.key_axis:
         return same_steps(ctx, node.op, [attention.without_empty_slots(ctx, x)], node.attrs)

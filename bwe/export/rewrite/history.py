@@ -1,4 +1,4 @@
-"""Moving a stream in time: histories, delays, the alignment of branches, and the first hops."""
+"""Moving a flow in time: histories, delays, the alignment of branches, and the first hops."""
 
 from __future__ import annotations
 

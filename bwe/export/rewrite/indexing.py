@@ -46,7 +46,7 @@ def gather(ctx: Context, node: Node) -> Outcome:
         indexed = list(range(skipped, skipped + ctx.trace.shapes[indices][0][-1]))
     if not set(time) & set(indexed):
         return within_frames(ctx, node)
-    x = ctx.stream(source)
+    x = ctx.flow(source)
     require_plain_time(ctx, x)
     rows, axis = _index_rows(ctx, indices)
     is_time = np.array(indexed) == x.axis if node.op == "GatherND" else np.array(True)
@@ -102,9 +102,9 @@ def scatter(ctx: Context, node: Node) -> Outcome:
     start = int(rows[..., is_time].flat[0])
     if _advance(rows, 1, is_time) != 1 or np.ptp(rows[0][..., is_time]):
         raise _uneven(ctx)
-    new = ctx.stream(updates) if trace.is_data(updates) else positions.generate(ctx, updates, 0)
+    new = ctx.flow(updates) if trace.is_data(updates) else positions.generate(ctx, updates, 0)
     new = padded(ctx, new, start, 0)
-    old = ctx.stream(target) if trace.is_data(target) else positions.generate(ctx, target, max(new.delay, 0))
+    old = ctx.flow(target) if trace.is_data(target) else positions.generate(ctx, target, max(new.delay, 0))
     old, new = aligned(ctx, [old, new], settle=True)
     require_plain_time(ctx, old)
     local = np.stack([rows[0] + is_time * (step - start) for step in range(old.steps)], axis)
@@ -119,14 +119,14 @@ def scatter(ctx: Context, node: Node) -> Outcome:
 @rule("SplitToSequence")
 def split_to_sequence(ctx: Context, node: Node) -> Value:
     """Nothing is split until SequenceAt asks for a piece."""
-    x = ctx.stream(node.inputs[0])
+    x = ctx.flow(node.inputs[0])
     require_other_axes(ctx, x, [node.attrs.get("axis", 0)])
     return x
 
 
 @rule("SequenceAt")
 def sequence_at(ctx: Context, node: Node) -> Value:
-    x, split = ctx.stream(node.inputs[0]), ctx.trace.offline.producers[node.inputs[0]]
+    x, split = ctx.flow(node.inputs[0]), ctx.trace.offline.producers[node.inputs[0]]
     axis, sizes = split.attrs.get("axis", 0) % x.rank, ctx.constant(split.inputs[1]) if split.input(1) else np.array(1)
     edges = np.append(0, sizes.cumsum()) if sizes.ndim else np.arange(0, x.shape[axis] + int(sizes), int(sizes))
     index = ctx.integers(node.inputs[1])[0] % (len(edges) - 1)

@@ -15,12 +15,12 @@ from bwe.graph.editable import Node
 
 @rule("Identity", "Dropout")
 def identity(ctx: Context, node: Node) -> Value:
-    return ctx.stream(node.inputs[0])
+    return ctx.flow(node.inputs[0])
 
 
 @rule("Transpose")
 def transpose(ctx: Context, node: Node) -> Value:
-    x = ctx.stream(node.inputs[0])
+    x = ctx.flow(node.inputs[0])
     order = list(node.attrs.get("perm") or reversed(range(x.rank)))
     (name,) = ctx.emit("Transpose", [x], {"perm": order})
     if x.band:
@@ -39,7 +39,7 @@ def _rescaled(ctx: Context, x: Flow, ratio: Fraction, settle: bool = False) -> t
 @rule("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 def reshape(ctx: Context, node: Node) -> Value:
     """Time may be merged with, or split from, the axes on either side, but what lies in front must stay in front."""
-    x = ctx.stream(node.inputs[0])
+    x = ctx.flow(node.inputs[0])
     axes, shape = ctx.trace.time_axes(node.outputs[0]), ctx.trace.shapes[node.outputs[0]][0]
     if x.band:
         result = attention.result(ctx, "", [x], x.band)
@@ -58,7 +58,7 @@ def reshape(ctx: Context, node: Node) -> Value:
 
 @rule("DepthToSpace", "SpaceToDepth")
 def shuffle(ctx: Context, node: Node) -> Outcome:
-    x = ctx.stream(node.inputs[0])
+    x = ctx.flow(node.inputs[0])
     if x.axis == 0:
         return within_frames(ctx, node)
     require_plain_time(ctx, x)

@@ -70,7 +70,7 @@ def unroll(ctx: Context, node: Node) -> Outcome:
             "Use the GRU, LSTM or RNN operator, or unroll the loop",
         )
     _require_every_step(ctx, node, nodes, [new for old, new in changing.items() if old not in states], outer)
-    signals = aligned(ctx, [ctx.stream(name) for name in sources], settle=True)
+    signals = aligned(ctx, [ctx.flow(name) for name in sources], settle=True)
     x = signals[0]
     require_plain_time(ctx, x)
 

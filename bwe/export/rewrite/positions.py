@@ -24,7 +24,7 @@ _TURN = 2**30
 
 
 def generate(ctx: Context, name: str, delay: int) -> Flow:
-    """The position tensor `name` as a stream that lags by `delay`."""
+    """The position tensor `name` as a flow that lags by `delay`."""
     if ("position", name, delay) not in ctx.shared:
         ctx.shared["position", name, delay] = _generate(ctx, name, delay)
     return ctx.shared["position", name, delay]
@@ -54,23 +54,23 @@ def _from_values(ctx: Context, name: str, delay: int) -> Flow | None:
     shape = (*like.shape[:axis], steps, *like.shape[axis + 1 :])
     times = (np.arange(steps) - delay).reshape(-1, *[1] * (like.ndim - 1))
 
-    def stream(source: str) -> Flow:
+    def flow(source: str) -> Flow:
         return Flow(source, shape, like.dtype, axis, delay, batch=trace.batch_axis(name))
 
     def wave(op: str, start: np.ndarray, pace: np.ndarray) -> Flow:
         offsets = np.moveaxis((start + pace * times) % (2 * np.pi), 0, axis).astype(like.dtype)
         phase = _phase(ctx, np.expand_dims(pace * steps, axis), like.dtype)
-        return stream(graph.add(op, graph.add("Add", phase, offsets)))
+        return flow(graph.add(op, graph.add("Add", phase, offsets)))
 
     if rows is not None and (repeats := repeating(ctx, rows, axis, steps, delay, period_hops(ctx, name))):
-        return stream(repeats)
+        return flow(repeats)
     if ctx.streams > 1:
         raise ctx.refuse("it depends on each stream's position", "Export one stream")
     # A fitted slope is off by a rounding, which could move a threshold by a step; the graph's own arithmetic is not.
     if rows is not None and (line := _line(rows)) and (node.op == "Range" or _is_table(ctx, name) or _is_exact(*line)):
         count = graph.cast(hop_count(ctx, shape, None), like.dtype)
         moved = graph.add("Mul", count, np.expand_dims(line[1] * steps, axis).astype(like.dtype))
-        return stream(graph.add("Add", moved, np.moveaxis(line[0] + line[1] * times, 0, axis).astype(like.dtype)))
+        return flow(graph.add("Add", moved, np.moveaxis(line[0] + line[1] * times, 0, axis).astype(like.dtype)))
     angles = first_steps(ctx, node.inputs[0]) if node.op in ("Sin", "Cos") else None
     if angles is not None and (line := _line(angles)):
         return wave(node.op, *line)

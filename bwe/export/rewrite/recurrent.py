@@ -22,7 +22,7 @@ def _backward(ctx: Context) -> NotStreamableError:
 
 @rule("GRU", "LSTM", "RNN")
 def recur(ctx: Context, node: Node) -> Outcome:
-    x = ctx.stream(node.inputs[0])
+    x = ctx.flow(node.inputs[0])
     if x.axis == 1:
         return within_frames(ctx, node)
     require_plain_time(ctx, x)
@@ -62,7 +62,7 @@ def recur(ctx: Context, node: Node) -> Outcome:
 
 @rule("CumSum")
 def accumulate(ctx: Context, node: Node) -> Outcome:
-    x, graph = ctx.stream(node.inputs[0]), ctx.graph
+    x, graph = ctx.flow(node.inputs[0]), ctx.graph
     if ctx.integers(node.inputs[1])[0] % x.rank != x.axis:
         return within_frames(ctx, node)
     require_plain_time(ctx, x)

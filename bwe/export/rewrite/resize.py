@@ -58,7 +58,7 @@ def _require_known_pace(ctx: Context, node: Node) -> None:
 
 @rule("Resize")
 def resize(ctx: Context, node: Node) -> Value:
-    x = ctx.stream(node.inputs[0])
+    x = ctx.flow(node.inputs[0])
     inputs, outputs = ctx.trace.shapes[node.inputs[0]], ctx.trace.shapes[node.outputs[0]]
     scales = None
     if node.input(2) and ctx.constant(node.inputs[2]).size:

@@ -44,4 +44,4 @@ def side_by_side(single: Rewritten, streams: int) -> Rewritten:
             parts[name].append(graph.add("Reshape", names[name], (1, *graph.shape(name)[1:])))
     graph.nodes += [Node("Concat", parts[name], [name], {"axis": 0}, graph.fresh(f"{name}/join")) for name in parts]
     taken, given = ({name: signals[name] for name in side} for side in (single.inputs, single.outputs))
-    return replace(single, graph=graph, inputs=taken, outputs=given, streams=[])
+    return replace(single, graph=graph, inputs=taken, outputs=given, flows=[])

@@ -16,16 +16,16 @@ NEAREST = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "n
 
 
 def operators_left(g, result):
-    """Checks that lowering keeps `result`'s values, and returns the operators that it leaves."""
+    """Checks that adapting keeps `result`'s values, and returns the operators that it leaves."""
     model = g.finish(g.add("Resize", g.add("Reshape", result, [g.streams, 1, -1]), "", "", [g.streams, 1, HOP]))
-    lowered = adapt(model, optimize=True)
-    onnx.checker.check_model(lowered, full_check=True)
+    adapted = adapt(model, optimize=True)
+    onnx.checker.check_model(adapted, full_check=True)
     feed, seen = {"audio": g.random.standard_normal((1, g.streams, 1, HOP)).astype("f4")}, []
-    for graph in (model, lowered):
+    for graph in (model, adapted):
         Streamer(graph, [result]).run(feed, seen.extend)
     assert (seen[1].shape, seen[1].dtype) == (seen[0].shape, seen[0].dtype)
     np.testing.assert_allclose(seen[1], seen[0], atol=1e-5)
-    return {node.op_type for node in lowered.graph.node[:-2]}
+    return {node.op_type for node in adapted.graph.node[:-2]}
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -66,9 +66,9 @@ def test_narrow_graphs_keep_their_arithmetic():
     probes = Feeder(model).probes()
     half = convert(model, "fp16")
     expected = Reference.of(model, probes)
-    lowered = adapt(half, optimize=True)
-    assert abs(expected.error_of_graph(lowered).band_snr_db - expected.error_of_graph(half).band_snr_db) < 1
+    adapted = adapt(half, optimize=True)
+    assert abs(expected.error_of_graph(adapted).band_snr_db - expected.error_of_graph(half).band_snr_db) < 1
     int8 = quantize(model, dict.fromkeys(find_layers(Graph.from_proto(model))[1:], 4.0))
     unpacked = adapt(int8, optimize=False)
     assert Reference.of(as_float32(int8, rounding=True), probes).error_of_graph(unpacked).snr_db > 100
-    assert lint(lowered) == lint(unpacked) == []
+    assert lint(adapted) == lint(unpacked) == []

@@ -87,11 +87,11 @@ def test_a_form_is_rewritten(case, monkeypatch):
     g = Builder()
     result = g.add("Cast", CASES[case](g), to=FLOAT)
     model = g.finish(g.add("Add", g.audio, g.add("ReduceSum", result, keepdims=0)))
-    lowered = adapt(model, optimize=False)
-    assert refusals(model) and not refusals(lowered) and not lint(lowered)
-    onnx.checker.check_model(lowered, full_check=True)
+    adapted = adapt(model, optimize=False)
+    assert refusals(model) and not refusals(adapted) and not lint(adapted)
+    onnx.checker.check_model(adapted, full_check=True)
     feed, seen = {"audio": g.random.standard_normal((1, 1, 1, HOP)).astype("f4")}, []
-    for graph in (model, lowered):
+    for graph in (model, adapted):
         Streamer(as_float32(graph, rounding=False), [result]).run(feed, seen.extend)
     assert (seen[1].shape, seen[1].dtype) == (seen[0].shape, seen[0].dtype)
     np.testing.assert_allclose(seen[1], seen[0], rtol=2e-5, atol=2e-5)

@@ -56,7 +56,7 @@ def test_one_calibration_serves_any_stream_count(file):
 
 
 def test_a_bundled_calibration_serves_only_its_own_weights(file, monkeypatch):
-    monkeypatch.setattr(record, "BUNDLED", file.parent)
+    monkeypatch.setattr(record, "BUNDLE", file.parent)
     assert quantized(convert(MODEL, "int8")) == DENSE
     for other in (small_model(), small_model(weights="cd" * 32), small_model(weights=WEIGHTS, rate=8000)):
         with pytest.raises(BweError, match="--calibration-data DIR"):

@@ -24,6 +24,7 @@ def main() -> None:
         "hop": (["benchmarks.hop"], {}),
         "avx2": (["benchmarks.hop", "--peers", "onnxruntime", "openvino", "int8", "--narrow"], avx2),
         "whole": (["benchmarks.whole", *bbwe], {}),
+        "web": (["benchmarks.web"], {}),
         "commands": (["benchmarks.commands"], {}),
     }
     for name in args.sections or sections:

@@ -1,4 +1,4 @@
-"""bwe-export: a step graph from any model, and from it a TensorRT engine or a C library."""
+"""bwe-export: a step graph from any model, and from it an engine, a C library or another target."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 
 from bwe.cli.common import make_parser, run_command
+from bwe.cli.targets import ANY_ENGINE, TARGETS, Export, write_file
 from bwe.contract import METADATA_KEY, PRECISIONS, Contract
 from bwe.errors import BweError
-from bwe.store.files import replacing
 
 _UNSAFE = re.compile(r"[/\\\x00-\x1f]")
 
@@ -38,13 +38,13 @@ def _parser() -> argparse.ArgumentParser:
         "bwe-export --model ubgan_blind --precision fp16 -o build",
     )
     add = parser.add_argument
+    targets = "; ".join(f"{name}, {target.makes}" for name, target in TARGETS.items())
     add("--model", required=True, help="a bundled name, a checkpoint, an offline ONNX file or a step graph")
     add("--precision", choices=PRECISIONS, help="default: fp32, or a step graph's own")
     add(
         "--target",
-        choices=("onnx", "rtx", "tensorrt", "c"),
-        help="what to make beside the step graph: nothing, an engine for RTX GPUs, an engine for the local GPU, or a "
-        "CMake project (default: an engine, with whichever TensorRT is installed)",
+        choices=TARGETS,
+        help=f"what to make beside the step graph: {targets} (default: {ANY_ENGINE.makes})",
     )
     add("--hop", type=int, metavar="N", help="steps of the first time input a call (default: the fewest possible)")
     add("--streams", type=int, default=1, metavar="N", help="independent streams in one call (default: 1)")
@@ -66,12 +66,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--polygraphy", action="store_true", help="also write inputs and FP32 outputs for `polygraphy run`")
     add("--cpu", choices=("neon", "avx2", "avx512"), default="neon", help="what --target c tunes for (default: neon)")
     return parser
-
-
-def _write(path: Path, content: bytes) -> None:
-    with replacing(path) as scratch:
-        scratch.write_bytes(content)
-    print(f"wrote {path}", flush=True)
 
 
 def _export(args: argparse.Namespace) -> None:
@@ -111,10 +105,8 @@ def _export(args: argparse.Namespace) -> None:
     source_origin = replace(origin.trace(args.model, source, args.output), name=name)
     if not is_input:
         origin.check_files(source_origin, path)
-    if args.target == "c":
-        from bwe.targets.c.project import check_folder
-
-        check_folder(args.output, source_origin)
+    target = TARGETS[args.target] if args.target else ANY_ENGINE
+    target.check(source, args.output, source_origin)
 
     graph = conversion.convert(source, wanted, calibration=args.calibration, calibration_data=args.calibration_data)
     named = replace(Contract.of(graph), name=name).to_json()
@@ -123,35 +115,16 @@ def _export(args: argparse.Namespace) -> None:
 
     args.output.mkdir(parents=True, exist_ok=True)
     if not is_input:
-        _write(path, graph.SerializeToString())
+        write_file(path, graph.SerializeToString())
     if args.polygraphy:
         from bwe.targets.tensorrt import polygraphy
 
         vectors = polygraphy.vectors(graph, source)
-        _write(inputs := path.with_suffix(".inputs.json"), vectors.inputs_json())
-        _write(outputs := path.with_suffix(".outputs.json"), vectors.outputs_json())
+        write_file(inputs := path.with_suffix(".inputs.json"), vectors.inputs_json())
+        write_file(outputs := path.with_suffix(".outputs.json"), vectors.outputs_json())
         print(f"to check it: {vectors.command(path, inputs, outputs)}", flush=True)
 
-    if args.target == "c":
-        from bwe.targets.c import write_project
-
-        print(*write_project(graph, args.output, args.cpu).describe(), sep="\n")
-    elif args.target != "onnx":
-        from bwe.runtime.tensorrt import NoTensorRTError
-        from bwe.targets.tensorrt import build_engine
-
-        reference = source if contract.precision == "fp32" else None
-        try:
-            engine = build_engine(
-                graph, args.target, compute_capabilities=args.compute_capability, optimize=optimize, reference=reference
-            )
-        except NoTensorRTError as error:
-            if args.target or args.compute_capability:
-                raise
-            print(f"no engine was built: {error}")
-            return
-        print(*engine.describe(), sep="\n")
-        _write(args.output / f"{stem}.plan", engine.plan)
+    target.build(Export(graph, source, path, args))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import hashlib
+import importlib.util
 import json
 import os
 import platform
@@ -35,15 +36,22 @@ class UnsupportedOperatorError(NativeUnavailableError):
     """The graph holds something that the C generator cannot write."""
 
 
+def zig_command() -> list[str]:
+    """The compiler that the `cc` extra installs, or nothing."""
+    package = importlib.util.find_spec("ziglang")
+    return [str(Path(package.origin).with_name("zig")), "cc"] if package and package.origin else []
+
+
 def compiler_command() -> list[str]:
-    """The compiler (`CC`, else the first of cc, gcc and clang) and its target flags (`BWE_CFLAGS`, else this CPU)."""
+    """The compiler (`CC`, else the first of cc, gcc, clang and Zig) and its flags (`BWE_CFLAGS`, else this CPU's)."""
     chosen = shlex.split(os.environ.get("CC", ""))
     program = next(filter(None, map(shutil.which, chosen[:1] or ["cc", "gcc", "clang"])), None)
-    if program is None:
-        missing = f"CC names {chosen[0]}, which was not found" if chosen else "install gcc or clang"
+    command = [program, *chosen[1:]] if program else [] if chosen else zig_command()
+    if not command:
+        missing = f"CC names {chosen[0]}, which was not found" if chosen else "install gcc, clang or the extra `cc`"
         raise NoCompilerError(f"the native backend needs a C compiler ({missing})")
     this_cpu = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"
-    return [program, *chosen[1:], *shlex.split(os.environ.get("BWE_CFLAGS", this_cpu))]
+    return [*command, *shlex.split(os.environ.get("BWE_CFLAGS", this_cpu))]
 
 
 def cache_key() -> str:

@@ -1,6 +1,7 @@
 """The native backend: sessions, and what it says when it cannot run."""
 
 import gc
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 
 from bwe.runtime import native
 from bwe.targets.c import build_library
-from tests.targets.c.graphs import Builder, random_hops, run_native, run_session, speech_like
+from tests.targets.c.graphs import Builder, assert_close, random_hops, run_native, run_session, speech_like
 
 
 @pytest.fixture(scope="module")
@@ -77,16 +78,26 @@ def test_what_the_generator_lacks_is_named(add, message, tmp_path):
 @pytest.mark.parametrize(
     ("variable", "value", "message"),
     [
-        ("PATH", "", "install gcc or clang"),
+        ("PATH", "", "install gcc, clang or the extra `cc`"),
         ("CC", "no-such-cc", "no-such-cc"),
         ("BWE_CFLAGS", "-march=abacus", "abacus"),
     ],
 )
 def test_a_missing_or_failing_compiler_is_named(variable, value, message, monkeypatch, tmp_path):
     monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setitem(sys.modules, "ziglang", None)
     monkeypatch.setenv(variable, value)
     with pytest.raises(native.NoCompilerError, match=message):
         build_library(speech_like(), tmp_path)
+
+
+def test_zig_serves_a_machine_with_no_compiler(directory, monkeypatch, tmp_path):
+    inputs, key = random_hops(speech_like(), 20), native.cache_key()
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", "")
+    assert native.compiler_command()[:2] == native.zig_command() and native.cache_key() != key
+    expected = run_session(native.NativeBackend(directory).session(), inputs)
+    assert_close(run_native(speech_like(), inputs, tmp_path)["audio_out"], expected["audio_out"])
 
 
 def test_cache_key_follows_the_flags(monkeypatch):

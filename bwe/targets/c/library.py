@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import subprocess
 import tempfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import onnx
@@ -24,14 +25,9 @@ _ENTRY = "\nvoid bwe_step(void *const *call) { run_hop(call[0], call[1], call + 
 def build_library(graph: onnx.ModelProto, directory: Path) -> None:
     """Fill `directory` with what `NativeBackend` loads: code for this processor, weights, and a description."""
     contract = Contract.of(graph)
-    macros = _compile("-dM", "-E", "-x", "c", "-").split()
-    source = generate(graph, Target.of(macros))
+    source = generate(graph, native_target())
     directory.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as scratch:
-        code = Path(scratch, "model.c")
-        code.write_text(source.text + _ENTRY)
-        output = directory.absolute() / native.LIBRARY
-        _compile("-std=gnu11", *FLAGS, "-fPIC", "-shared", "-I", str(INCLUDE), str(code), "-o", str(output), "-lm")
+    (directory / native.LIBRARY).write_bytes(link_shared({"model.c": source.text + _ENTRY}))
     (directory / native.WEIGHTS).write_bytes(source.weights)
     description = {
         "version": native.VERSION,
@@ -44,9 +40,28 @@ def build_library(graph: onnx.ModelProto, directory: Path) -> None:
     (directory / native.DESCRIPTION).write_text(json.dumps(description))
 
 
-def _compile(*arguments: str) -> str:
-    command = native.compiler_command()
-    result = subprocess.run([*command, *arguments], input="", capture_output=True, text=True, errors="replace")
+def native_target() -> Target:
+    return Target.of(_run([*native.compiler_command(), "-dM", "-E", "-x", "c", "-"]).split())
+
+
+def link_shared(texts: Mapping[str, str], *flags: str) -> bytes:
+    """A shared library for `native_target()`."""
+    return link([*native.compiler_command(), "-fPIC", "-shared", *flags], texts)
+
+
+def link(compiler: Sequence[str], texts: Mapping[str, str]) -> bytes:
+    """What `compiler` makes of C files and headers, which are given by name."""
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, text in texts.items():
+            Path(scratch, name).write_text(text)
+        sources, output = [str(Path(scratch, name)) for name in texts if name.endswith(".c")], Path(scratch, "linked")
+        # Zig adds debugging information unless it is told not to.
+        _run([*compiler, "-std=gnu11", "-g0", *FLAGS, "-I", str(INCLUDE), *sources, "-o", str(output), "-lm"])
+        return output.read_bytes()
+
+
+def _run(command: Sequence[str]) -> str:
+    result = subprocess.run(command, input="", capture_output=True, text=True, errors="replace")
     if result.returncode:
         lines = result.stderr.splitlines() or [f"exit status {result.returncode}"]
         reason = next((line for line in lines if "error" in line), lines[-1])

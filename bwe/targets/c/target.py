@@ -33,3 +33,5 @@ CPUS = {
     "avx2": Target(8, 16, True, "signed", ("-march=x86-64-v3",)),
     "avx512": Target(16, 32, True, "unsigned", ("-march=x86-64-v4", "-mavx512vnni")),
 }
+# An engine maps values to x86's 16 registers and keeps some for itself: 12 ran fastest in V8, of 10 to 16.
+WASM = Target(4, 12, False, "signed", ("-msimd128",))

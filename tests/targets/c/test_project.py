@@ -2,8 +2,6 @@
 
 import json
 import re
-import shutil
-import subprocess
 
 import numpy as np
 import pytest
@@ -16,6 +14,7 @@ from bwe.runtime.model import Model
 from bwe.runtime.native import NativeBackend
 from bwe.store.sources import BUNDLED
 from bwe.targets.c import build_library, write_project
+from tests.targets import hosting
 from tests.targets.c.graphs import Builder, assert_close, random_hops, run_native, speech_like
 
 WARNINGS = "-Wall -Wextra -Wpedantic -Wshadow -Werror"
@@ -24,11 +23,7 @@ ARM = ["qemu-aarch64", "-cpu", "cortex-a53", "-L", "/usr/aarch64-linux-gnu"]
 
 
 def run(*command, status=0):
-    if not shutil.which(command[0]):
-        pytest.skip(f"{command[0]} is not installed")
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
-    assert result.returncode == status, result.stdout + result.stderr
-    return result.stdout
+    return hosting.run(*command, status=status).stdout
 
 
 def build(project, *options, compiler="gcc", flags=""):
@@ -93,10 +88,10 @@ def test_a_cortex_a53_gives_the_same_result_with_neon(project, tmp_path):
 def test_library_needs_only_libm_and_exports_only_prefixed_names(built):
     symbols = re.findall(r" ([A-Z]) (\S+)", run("nm", built / "bwe_first" / "libbwe_first.a"))
     assert {name for kind, name in symbols if kind != "U"} == {
-        f"bwe_first_{name}" for name in ("create", "reset", "step", "weights")
+        f"bwe_first_{name}" for name in ("create", "reset", "step", "step_int16", "process", "process_int16", "weights")
     }
     needed = {name for kind, name in symbols if kind == "U"}
-    assert needed <= {"bwe_first_weights", "memset", "memcpy", "memmove", "sqrtf", "_GLOBAL_OFFSET_TABLE_"}
+    assert needed <= {"bwe_first_weights", "memset", "memcpy", "memmove", "sqrtf", "rintf", "_GLOBAL_OFFSET_TABLE_"}
 
 
 def test_benchmark_reports_like_bwe_bench_and_holds_a_budget(built, tmp_path):

@@ -11,6 +11,8 @@
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
+#elif defined(__wasm_simd128__)
+#include <wasm_simd128.h>
 #endif
 
 #ifdef __FAST_MATH__
@@ -32,7 +34,8 @@
 /* By integer arithmetic, since the address may lie past the end of the weights. */
 INLINE void prefetch(const void *p, uintptr_t ahead) { __builtin_prefetch((const void *)((uintptr_t)p + ahead)); }
 
-/* Subnormal numbers take many cycles, and a fading signal is full of them, so a hop treats them as zero. */
+/* Subnormal numbers take many cycles, and a fading signal is full of them, so a hop treats them as zero.
+ * WebAssembly has no such flag: its target zeroes faded state in the graph instead. */
 #if defined(__SSE2__)
 typedef unsigned float_flags;
 #define FLUSH_SUBNORMALS 0x8040u

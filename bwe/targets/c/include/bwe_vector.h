@@ -16,6 +16,8 @@
 #define XI __m128i
 #elif W == 4 && defined(__aarch64__)
 #define NEON
+#elif W == 4 && defined(__wasm_simd128__)
+#define WASM
 #endif
 
 #define SAME(x, lane) x
@@ -85,6 +87,13 @@ INLINE __m128i N(low_bytes)(const void *p) {
 }
 INLINE F N(load_int8_t)(const int8_t *p) { return X86(cvtepi32_ps)(X86(cvtepi8_epi32)(N(low_bytes)(p))); }
 INLINE F N(load_uint8_t)(const uint8_t *p) { return X86(cvtepi32_ps)(X86(cvtepu8_epi32)(N(low_bytes)(p))); }
+#elif defined(WASM)
+INLINE F N(load_int8_t)(const int8_t *p) {
+  return __builtin_convertvector(wasm_i32x4_extend_low_i16x8(wasm_i16x8_extend_low_i8x16(wasm_v128_load32_zero(p))), F);
+}
+INLINE F N(load_uint8_t)(const uint8_t *p) {
+  return __builtin_convertvector(wasm_u32x4_extend_low_u16x8(wasm_u16x8_extend_low_u8x16(wasm_v128_load32_zero(p))), F);
+}
 #else
 INLINE F N(load_int8_t)(const int8_t *p) { return __builtin_convertvector(((I){EVERY(ELEMENT, p)}), F); }
 INLINE F N(load_uint8_t)(const uint8_t *p) { return __builtin_convertvector(((I){EVERY(ELEMENT, p)}), F); }
@@ -115,6 +124,10 @@ INLINE F N(sqrt)(F x) { return X86(sqrt_ps)(x); }
 INLINE F N(max)(F a, F b) { return vmaxq_f32(a, b); }
 INLINE F N(min)(F a, F b) { return vminq_f32(a, b); }
 INLINE F N(sqrt)(F x) { return vsqrtq_f32(x); }
+#elif defined(WASM)
+INLINE F N(max)(F a, F b) { return (F)wasm_f32x4_pmax((v128_t)a, (v128_t)b); }
+INLINE F N(min)(F a, F b) { return (F)wasm_f32x4_pmin((v128_t)a, (v128_t)b); }
+INLINE F N(sqrt)(F x) { return (F)wasm_f32x4_sqrt((v128_t)x); }
 #else
 INLINE F N(max)(F a, F b) { return N(select)(b > a, b, a); }
 INLINE F N(min)(F a, F b) { return N(select)(b < a, b, a); }
@@ -133,6 +146,8 @@ INLINE F N(round)(F x) {
   return X86(round_ps)(x, 8);
 #elif defined(NEON)
   return vrndnq_f32(x);
+#elif defined(WASM)
+  return (F)wasm_f32x4_nearest((v128_t)x);
 #else
   F big = (F)(((I)x & INT32_MIN) | (I)N(splat)(0x1p23f));
   return N(select)(N(abs)(x) < 0x1p23f, x + big - big, x);
@@ -206,6 +221,10 @@ INLINE I N(dots)(I sum, F a, F b) {
 #elif defined(NEON)
   int16x8_t low = vmull_s8(vget_low_s8((int8x16_t)a), vget_low_s8((int8x16_t)b));
   return vpadalq_s16(sum, vpaddq_s16(low, vmull_high_s8((int8x16_t)a, (int8x16_t)b)));
+#elif defined(WASM)
+  v128_t even_a = wasm_i16x8_shr(wasm_i16x8_shl((v128_t)a, 8), 8), odd_a = wasm_i16x8_shr((v128_t)a, 8);
+  v128_t even_b = wasm_i16x8_shr(wasm_i16x8_shl((v128_t)b, 8), 8), odd_b = wasm_i16x8_shr((v128_t)b, 8);
+  return sum + wasm_i32x4_dot_i16x8(even_a, even_b) + wasm_i32x4_dot_i16x8(odd_a, odd_b);
 #else
   for (int lane = 0; lane < W; lane++) sum[lane] = dots_1(sum[lane], a[lane], b[lane]);
   return sum;
@@ -234,3 +253,4 @@ INLINE F N(dot_sum)(I sum) { return __builtin_convertvector(sum, F); }
 #undef X86
 #undef XI
 #undef NEON
+#undef WASM

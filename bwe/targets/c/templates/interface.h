@@ -31,7 +31,7 @@ void @prefix@_reset(@prefix@ *stream);
 /* Advances one hop. The buffers must not overlap, and inputs must be finite: a NaN can stay in the state until a reset.
  * Use a stream from one thread at a time. The floating-point flags are as they were on return. */
 void @prefix@_step(@prefix@ *stream, @parameters@);
-
+@int16_h@@process_h@
 #ifdef __cplusplus
 }
 #endif

@@ -12,9 +12,13 @@ extern const unsigned char @prefix@_weights[];
   return aligned;
 }
 
-void @prefix@_reset(@prefix@ *stream) { memset(stream, 0, @state_bytes@); }
+void @prefix@_reset(@prefix@ *stream) {
+  memset(stream, 0, @state_bytes@);
+  memset((unsigned char *)stream + @buffers_start@, 0, @buffers_bytes@);
+}
 
 void @prefix@_step(@prefix@ *stream, @parameters@) {
   void *const signals[] = {@pointers@};
   run_hop(@prefix@_weights, (unsigned char *)stream, signals);
 }
+@int16_c@@process_c@

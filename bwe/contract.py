@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING
 
 from bwe.errors import BweError, check_version
@@ -40,6 +40,15 @@ class Signal:
 
 
 @dataclass(frozen=True)
+class Member:
+    """One of the models that a graph was composed of. `inputs` holds the rate of each of its own inputs."""
+
+    name: str
+    weights: str | None
+    inputs: dict[str, int | None]
+
+
+@dataclass(frozen=True)
 class Contract:
     """The JSON in a step graph's `bwe.stream` metadata entry and in a plan's network name.
 
@@ -54,6 +63,11 @@ class Contract:
     streams: int = 1
     weights: str | None = None
     only_adds: bool = False
+    members: list[Member] = field(default_factory=list)
+
+    def member(self) -> Member:
+        """This model, as a graph that is composed of it records it."""
+        return Member(self.name, self.weights, {name: signal.rate for name, signal in self.inputs.items()})
 
     def to_json(self) -> str:
         return json.dumps({"version": VERSION, **asdict(self)}, separators=(",", ":"))
@@ -67,7 +81,7 @@ class Contract:
                 if version == 1 and fields.get("weights") and SIDE_INFO in fields[side]:  # the name implied these
                     fields[side][SIDE_INFO] |= {"range": [0, 15], "lost": -1, "slack": 8}
                 fields[side] = {name: Signal(**signal) for name, signal in fields[side].items()}
-            return cls(**fields)
+            return cls(**fields | {"members": [Member(**member) for member in fields.get("members", ())]})
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise BweError(
                 f"the model's {METADATA_KEY} metadata is damaged; export it again with bwe-export"

@@ -12,7 +12,7 @@ from bwe.loading import load
 from bwe.runtime.model import Model
 
 
-def assert_latency(model: Model | str | os.PathLike[str], **limits: Any) -> dict[str, Any]:
+def assert_latency(model: Model | str | os.PathLike[str] | list[str], **limits: Any) -> dict[str, Any]:
     """Fail as `bwe-bench` would on `budget_ms=` or `baseline=`, and return its report. See `bench.measure`."""
     __tracebackhide__ = True
     if not (limits.get("budget_ms") or limits.get("baseline")):

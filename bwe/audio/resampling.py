@@ -12,6 +12,10 @@ TAPS = 64
 FILTER = f"filter_size={TAPS}:cutoff=0.99:kaiser_beta=9:phase_shift=14:linear_interp=0"
 
 
+def wait_ms(from_rate: int, to_rate: int) -> float:
+    return 0 if from_rate == to_rate else 1000 * TAPS / 2 / min(from_rate, to_rate)
+
+
 class Resampler:
     """One channel of float32, aligned with its input. After `flush` it starts a new signal."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import logging
 import struct
@@ -61,6 +62,7 @@ _FORMATS = {
 }
 OUTPUT_SUFFIXES = tuple(_FORMATS)
 _FLOAT_TYPES = {"FLOAT": "<f4", "DOUBLE": "<f8"}
+_COMPANDED = ("ULAW", "ALAW")
 
 
 def subtype_keeping(subtype: str) -> str:
@@ -80,11 +82,12 @@ class AudioWriter:
         if self._subtype in _FLOAT_TYPES:
             self._emit(block.astype(_FLOAT_TYPES[self._subtype], copy=False))
             return
-        bits = 8 * SAMPLE_BYTES[self._subtype]
+        bits = 8 * SAMPLE_BYTES[subtype_keeping(self._subtype)]
         scale = 2.0 ** (bits - 1)
         levels = np.rint(np.multiply(block, scale, dtype=np.float64))
         self.clipped += int(np.count_nonzero(np.abs(levels) > scale))
-        self._emit(levels.clip(-scale, scale - 1).astype("<i4") << (32 - bits))
+        lowest = -scale + (self._subtype in _COMPANDED)  # libsndfile would turn the lowest level's sign
+        self._emit(levels.clip(lowest, scale - 1).astype("<i4") << (32 - bits))
 
 
 @contextmanager
@@ -138,12 +141,22 @@ class _File(io.FileIO):
             raise self.failure
 
 
+@functools.cache
+def _g711_table(subtype: str) -> np.ndarray:
+    """The byte for each 16-bit level, with the negative ones at the end."""
+    file = io.BytesIO()
+    soundfile.write(file, np.arange(1 << 16, dtype=np.uint16).view(np.int16), 8000, subtype, format="RAW")
+    return np.frombuffer(file.getvalue(), np.uint8)
+
+
 @contextmanager
 def _to_pipe(path: str | Path, layout: Layout, raw: bool) -> Iterator[AudioWriter]:
     width = SAMPLE_BYTES[layout.subtype]
     with _File(1, "w", closefd=False) if path == PIPE else _File(path, "w") as file:
 
         def emit(samples: np.ndarray) -> None:
+            if layout.subtype in _COMPANDED:
+                samples = _g711_table(layout.subtype)[samples >> 16]
             file.write(samples.reshape(-1, 1).view(np.uint8)[:, -width:].tobytes())
             file.check()
 

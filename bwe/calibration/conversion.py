@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,11 @@ _NAMED_LAYERS = 6
 
 
 def convert(
-    graph: onnx.ModelProto, precision: str, *, calibration: Path | None = None, calibration_data: Path | None = None
+    graph: onnx.ModelProto,
+    precision: str,
+    *,
+    calibration: Path | Calibration | None = None,
+    calibration_data: Path | None = None,
 ) -> onnx.ModelProto:
     """An FP32 step graph in `precision`. Its signals stay FP32. Raises `BweError` if the error is past the limit.
 
@@ -55,9 +60,10 @@ def convert(
     if precision == "fp16":
         result, error, report = _to_fp16(graph, feeder.probes() | recordings)
     else:
-        found = _calibration(graph, calibration, calibration_data)
+        if not isinstance(calibration, Calibration):
+            calibration = find_calibration(graph, [calibration] if calibration else [], calibration_data)
         feeds = feeder.probes() | recordings if feeder.takes_audio or not recordings else recordings
-        result, error, report = _to_int8(graph, found, feeds)
+        result, error, report = _to_int8(graph, calibration, feeds)
     worst = min(error, Error(**report.get("fp16_sums", asdict(error))), key=lambda x: x.band_snr_db)
     if worst.band_snr_db < LIMITS_DB[precision]:
         way_out = "fp32" if precision == "fp16" else "fp16, or calibrate on other data or with a higher --target-db"
@@ -73,20 +79,31 @@ def describe(graph: onnx.ModelProto) -> list[str]:
     """Lines that say what `convert` measured and what it left wider; none for an FP32 graph."""
     if REPORT_KEY not in metadata(graph):
         return []
-    precision = Contract.of(graph).precision
     try:
-        report = json.loads(metadata(graph)[REPORT_KEY])
-        kept, summed = report["kept"], report.get("fp16_sums")
-        names = ", ".join(kept[:_NAMED_LAYERS]) + (f" and {more} more" if (more := len(kept[_NAMED_LAYERS:])) else "")
-        return [
-            f"{precision} against FP32: {describe_error(Error(**report['error']), precision)}",
-            f"in {precision}: {report['weights']:.0%} of the dense layers' weights, and "
-            f"{report['multiply_adds']:.0%} of their multiply-adds",
-            *([f"kept in FP32: {names}"] if kept else []),
-            *([f"if a GPU also sums in FP16: {describe_error(Error(**summed), precision)}"] if summed else []),
-        ]
+        return _describe(json.loads(metadata(graph)[REPORT_KEY]), Contract.of(graph).precision)
     except (ValueError, KeyError, TypeError) as error:
         raise BweError(f"the graph's {REPORT_KEY} metadata is damaged; export it again") from error
+
+
+def joint_report(graphs: Sequence[onnx.ModelProto]) -> dict[str, str]:
+    """The metadata for a graph that is composed of these, from that of those which were converted."""
+    converted = [(Contract.of(graph), metadata(graph)[REPORT_KEY]) for graph in graphs if REPORT_KEY in metadata(graph)]
+    models = [[contract.name, contract.precision, json.loads(report)] for contract, report in converted]
+    return {REPORT_KEY: json.dumps({"version": REPORT_VERSION, "models": models})} if models else {}
+
+
+def _describe(report: dict[str, Any], precision: str) -> list[str]:
+    if "models" in report:
+        return [f"{name}: {line}" for name, own, part in report["models"] for line in _describe(part, own)]
+    kept, summed = report["kept"], report.get("fp16_sums")
+    names = ", ".join(kept[:_NAMED_LAYERS]) + (f" and {more} more" if (more := len(kept[_NAMED_LAYERS:])) else "")
+    return [
+        f"{precision} against FP32: {describe_error(Error(**report['error']), precision)}",
+        f"in {precision}: {report['weights']:.0%} of the dense layers' weights, and "
+        f"{report['multiply_adds']:.0%} of their multiply-adds",
+        *([f"kept in FP32: {names}"] if kept else []),
+        *([f"if a GPU also sums in FP16: {describe_error(Error(**summed), precision)}"] if summed else []),
+    ]
 
 
 def describe_error(error: Error, precision: str) -> str:
@@ -124,17 +141,28 @@ def _to_fp16(model: onnx.ModelProto, feeds: dict[str, Feed]) -> tuple[onnx.Model
     return result, reference.error_of_graph(result), _shares(graph, chosen) | {"fp16_sums": asdict(error)}
 
 
-def _calibration(model: onnx.ModelProto, file: Path | None, data: Path | None) -> Calibration:
-    contract = Contract.of(model)
-    found = Calibration.load(file) if file else calibrate(model, data) if data else bundled_for(contract)
-    if found is None:
-        raise BweError(
-            f"INT8 needs ranges measured on real input, and these weights of {contract.name} come with none: "
-            "give --calibration-data DIR, or --calibration FILE from bwe-calibrate"
-        )
-    if not found.is_for(contract):
-        raise BweError(f"{file} is for another model or other weights; make a new one with bwe-calibrate")
-    return found
+def find_calibration(model: onnx.ModelProto, files: Sequence[Path], data: Path | None) -> Calibration:
+    """That of the whole graph, or else those of the models that it is composed of, put together."""
+    contract, given = Contract.of(model), {file: Calibration.load(file) for file in files}
+    if data and not given:
+        given = {data: calibrate(model, data)}
+    whole = [contract.member()]
+    members = whole if any(x.is_for(*whole) for x in given.values()) else contract.members or whole
+    for file, calibration in given.items():
+        if not any(map(calibration.is_for, members)):
+            raise BweError(f"{file} is for another model or other weights; make a new one with bwe-calibrate")
+    found = []
+    for member in members:
+        if not (own := next((x for x in given.values() if x.is_for(member)), None) or bundled_for(member)):
+            raise BweError(
+                f"INT8 needs ranges measured on real input, and these weights of {member.name} come with none: "
+                "give --calibration-data DIR, or --calibration FILE from bwe-calibrate"
+            )
+        found.append(own)
+    if not contract.members:
+        return found[0]
+    # With `weights` set, each model passes over the others' layers.
+    return replace(found[0], weights=contract.name, layers=[entry for each in found for entry in each.layers])
 
 
 def _to_int8(

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from bwe.graph.editable import Graph, Node
+from bwe.graph.report import RESAMPLER_SCOPE
 
 LEVELS = 127
 FEWEST_TERMS = 4  # INT8 instructions sum four products at once; TensorRT turns a shorter sum back into float
@@ -36,6 +37,8 @@ def find_layers(graph: Graph) -> list[Layer]:
     layers = []
     for node in graph.nodes:
         if node.op not in ("Conv", "Gemm", "MatMul") or node.attrs.get("group", 1) > 1:
+            continue
+        if RESAMPLER_SCOPE in node.name:  # it carries the audio itself, which needs more than 8 bits
             continue
         weights = graph.constants.get(node.inputs[1])
         if weights is None or weights.dtype != np.float32 or node.inputs[0] in graph.constants:

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from bwe.calibration.layers import Layer
-from bwe.contract import Contract
+from bwe.contract import Member
 from bwe.errors import BweError, check_version
 from bwe.store.files import replacing
 from bwe.store.sources import BUNDLE
@@ -42,8 +42,8 @@ class Calibration:
     band_snr_db: float
     layers: list[Entry]
 
-    def is_for(self, contract: Contract) -> bool:
-        return (self.weights, self.inputs) == identity(contract)
+    def is_for(self, model: Member) -> bool:
+        return (self.weights, self.inputs) == (model.weights, model.inputs)
 
     def limits(self, layers: list[Layer]) -> dict[Layer, float]:
         """The activation limit of each of a graph's `layers` that is to be INT8. Warns of any that it lacks."""
@@ -87,11 +87,7 @@ class Calibration:
             raise BweError(f"{path} is damaged or is not a calibration; make one with bwe-calibrate") from error
 
 
-def identity(contract: Contract) -> tuple[str | None, dict[str, int | None]]:
-    return contract.weights, {name: signal.rate for name, signal in contract.inputs.items()}
-
-
-def bundled_for(contract: Contract) -> Calibration | None:
+def bundled_for(model: Member) -> Calibration | None:
     """The calibration that ships with exactly these weights, if there is one."""
     calibrations = (Calibration.load(path) for path in sorted(BUNDLE.glob(f"*{SUFFIX}")))
-    return next((calibration for calibration in calibrations if calibration.is_for(contract)), None)
+    return next((calibration for calibration in calibrations if calibration.is_for(model)), None)

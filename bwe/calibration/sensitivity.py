@@ -11,7 +11,7 @@ from bwe.calibration import ranges
 from bwe.calibration.feeds import Feeder
 from bwe.calibration.layers import Layer, find_layers, quantize
 from bwe.calibration.progress import progress
-from bwe.calibration.record import Calibration, Entry, identity
+from bwe.calibration.record import Calibration, Entry
 from bwe.calibration.streaming import Reference
 from bwe.errors import BweError
 from bwe.graph.editable import Graph
@@ -72,4 +72,5 @@ def calibrate(
     entries = [
         Entry(x.name, x.size, x.norm, float(f"{limit_of[x.activation]:.5g}"), alone[x], x in chosen) for x in layers
     ]
-    return Calibration(*identity(feeder.contract), method, snr_db(thorough, chosen), entries)
+    own = feeder.contract.member()
+    return Calibration(own.weights, own.inputs, method, snr_db(thorough, chosen), entries)

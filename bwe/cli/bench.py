@@ -22,11 +22,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         "bwe-bench --model ubgan_blind --budget-ms 2 --report new.json --baseline old.json",
     )
     add = parser.add_argument
-    add("--model", default=sources.WIDEBAND, help="a bundled name, checkpoint, step graph or plan")
+    common.add_model_option(parser, sources.WIDEBAND)
     common.add_backend_options(parser)
+    add("--input-rate", type=int, metavar="HZ", help="time the whole path from this rate (default: the model's own)")
+    add("--output-rate", type=int, metavar="HZ", help="and to this one")
+    add("--hop", type=int, metavar="N", help="input samples a call (default: the fewest possible)")
     add("--streams", type=positive(int), metavar="N", help="time a batch of this many streams")
     add("--seconds", type=positive(float), default=3, help="of each of the two runs (default: %(default)s)")
     add("--budget-ms", type=positive(float), metavar="MS", help="the limit for p99 in both runs")
+    add("--strict", action="store_true", help="count the time that other programs take against the budget too")
     add("--baseline", type=Path, metavar="OLD.json", help="an earlier --report to compare with")
     add("--tolerance", type=positive(float), default=bench.TOLERANCE, help="slowdown to allow (default: %(default)s)")
     add("--report", "-o", type=Path, metavar="FILE.json", help="write the figures as JSON")
@@ -35,10 +39,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _bench(args: argparse.Namespace) -> int:
-    common.check_outputs([args.report, args.plot], [args.model, args.baseline])
+    models = args.model or [sources.WIDEBAND]
+    common.check_outputs([args.report, args.plot], [*models, args.baseline])
     common.check_picture(args.plot)
-    with load(args.model, args.backend, args.precision) as model:
-        limits = {name: getattr(args, name) for name in ("seconds", "streams", "budget_ms", "baseline", "tolerance")}
+    path = {name: getattr(args, name) for name in ("input_rate", "output_rate", "hop")}
+    with load(models, args.backend, args.precision, **path) as model:
+        limits = {
+            name: getattr(args, name) for name in ("seconds", "streams", "budget_ms", "baseline", "tolerance", "strict")
+        }
         measurement = bench.measure(model, **limits)
     report, stats = measurement.report, measurement.stats
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bwe.calibration import ranges, sensitivity
 from bwe.calibration.record import SUFFIX
-from bwe.cli.common import check_outputs, make_parser, positive, run_command
+from bwe.cli.common import add_model_option, check_outputs, make_parser, positive, run_command
 from bwe.contract import Contract
 from bwe.export.pipeline import source_graph
 from bwe.store import sources
@@ -23,8 +23,9 @@ def _calibrate(args: argparse.Namespace) -> None:
     path = args.output
     if path.is_dir():
         path /= Path(contract.name).name + SUFFIX
-    check_outputs([path], [args.model])
-    if sources.find(args.model) and not args.hop:  # the same values pass through the layers, in far fewer calls
+    check_outputs([path], args.model)
+    # At a longer hop the same values pass through the layers, in far fewer calls.
+    if sources.find(args.model[0]) and not (args.hop or contract.members):
         signal = next(iter(contract.inputs.values()))
         graph = source_graph(args.model, hop=signal.hop * math.ceil(BULK_SECONDS * (signal.rate or 1) / signal.hop))
     calibration = sensitivity.calibrate(
@@ -53,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "data", type=Path, metavar="DIR", help="audio files, or .npz files with an array for each input"
     )
-    parser.add_argument("--model", required=True, help="a bundled name, a checkpoint, an offline or FP32 step graph")
+    add_model_option(parser, kinds="checkpoint, offline graph or FP32 step graph")
     parser.add_argument("-o", "--output", type=Path, default=Path(), help=f"a file or a folder (default: NAME{SUFFIX})")
     parser.add_argument(
         "--method", choices=ranges.METHODS, default="mse", help="how a range is chosen (default: %(default)s)"

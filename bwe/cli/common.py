@@ -32,6 +32,14 @@ def make_parser(prog: str, description: str, example: str) -> argparse.ArgumentP
     )
 
 
+def add_model_option(
+    parser: argparse._ActionsContainer, default: str | None = None, kinds: str = "checkpoint, step graph or plan"
+) -> None:
+    """`--model` gives a list, or None. The `default` is for the help alone, and without one the option is required."""
+    text = f"a bundled name, {kinds}; given again, they run in that order" + f" (default: {default})" * bool(default)
+    parser.add_argument("--model", action="append", required=not default, help=text)
+
+
 def add_backend_options(parser: argparse.ArgumentParser) -> None:
     from bwe.loading import BACKENDS
 

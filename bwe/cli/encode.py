@@ -6,7 +6,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from bwe.cli.common import add_backend_options, check_outputs, make_parser, run_command
+from bwe.cli.common import add_backend_options, add_model_option, check_outputs, make_parser, run_command
 from bwe.loading import load
 from bwe.store import sources
 from bwe.widening.recordings import encode
@@ -23,14 +23,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--codec-delay-ms", type=float, default=0, metavar="MS", help="how late the decoded speech comes (default: 0)"
     )
-    parser.add_argument("--model", default=sources.ENCODER, help="a bundled name, checkpoint, step graph or plan")
+    add_model_option(parser, sources.ENCODER)
     add_backend_options(parser)
     return run_command(parser, _encode, argv)
 
 
 def _encode(args: argparse.Namespace) -> None:
-    check_outputs([args.output], [args.original, args.model])
-    with load(args.model, args.backend, args.precision) as encoder:
+    models = args.model or [sources.ENCODER]
+    check_outputs([args.output], [args.original, *models])
+    with load(models, args.backend, args.precision) as encoder:
         side_info = encode(encoder, args.original, args.codec_delay_ms)
     side_info.write(args.output)
     hops, channels = side_info.codes.shape

@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("data", type=Path, help="a recording, a folder of them, a VCTK folder, or a manifest")
     what = parser.add_mutually_exclusive_group()
-    what.add_argument("--model", default=sources.WIDEBAND, help="a bundled name, checkpoint, step graph or plan")
+    common.add_model_option(what, sources.WIDEBAND)
     what.add_argument("--write-inputs", type=Path, metavar="DIR", help="only write the inputs, for another tool")
     what.add_argument("--outputs", type=Path, metavar="DIR", help="score that tool's files, named as its inputs were")
     common.add_backend_options(parser)
@@ -69,7 +69,8 @@ def _evaluate(args: argparse.Namespace) -> None:
         from bwe.evaluate.cost import cost
         from bwe.evaluate.protocol import Protocol, evaluate
 
-        common.check_outputs([args.report], [args.data, args.model])
+        args.model = args.model or [sources.WIDEBAND]
+        common.check_outputs([args.report], [args.data, *args.model])
         recordings = find_recordings(args.data, for_training=False)
         scored: dict[str, systems.System] = {} if args.no_baseline else {RESAMPLING: systems.Trial.resampled}
         facts: dict[str, Any] = {}
@@ -83,7 +84,8 @@ def _evaluate(args: argparse.Namespace) -> None:
             scored[model.name] = systems.model_system(model, _encoder(model, args))
             if model.input_rate != model.output_rate:
                 rates = model.input_rate, model.output_rate
-            facts = model.describe() | ({} if args.model.lower().endswith(PLAN_SUFFIXES) else cost(args.model))
+            costs = [cost(each) for each in args.model if not each.lower().endswith(PLAN_SUFFIXES)]
+            facts = model.describe() | {key: sum(each[key] for each in costs) for key in (costs[0] if costs else ())}
 
         codecs = list(dict.fromkeys(args.codecs or WIDEBAND_CODECS[: None if rates[0] >= 16000 else 1]))
         protocol = Protocol(recordings, rates[0], rates[1], codecs, args.seconds)
@@ -105,11 +107,11 @@ def _evaluate(args: argparse.Namespace) -> None:
 def _encoder(model: Model, args: argparse.Namespace) -> Model | None:
     if not model.guided:
         return None
-    source = sources.find(args.model)
+    source = sources.find(args.model[-1])
     name = args.encoder or (source.encoder() if source else sources.ENCODER)
     encoder = load(name, "auto" if model.backend == "tensorrt" else args.backend)
     if encoder.contract.weights != model.contract.weights:
-        raise BweError(f"{name} has other weights than {args.model}; name its encoder with --encoder")
+        raise BweError(f"{name} has other weights than {args.model[-1]}; name its encoder with --encoder")
     return encoder
 
 

@@ -25,10 +25,11 @@ from bwe.loading import load, load_plan
 from bwe.runtime.model import Model
 from bwe.runtime.ports import in_range
 from bwe.runtime.side_info import SideInfo
+from bwe.store import sources
 from bwe.widening.chain import check_layout
 from bwe.widening.recordings import Result, Widener
 
-RAW_FORMATS = {"s16le": "PCM_16", "f32le": "FLOAT"}
+RAW_FORMATS = {"s16le": "PCM_16", "f32le": "FLOAT", "mulaw": "ULAW", "alaw": "ALAW"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -36,38 +37,37 @@ def main(argv: Sequence[str] | None = None) -> int:
         "bwe-run", "Widen narrow speech, hop by hop: files, folders or a live pipe.", "bwe-run call.wav -o wide.wav"
     )
     _add_options(parser)
-    parser.add_argument("--model", help="a bundled name, checkpoint, step graph or plan (default: fullband)")
+    common.add_model_option(parser, sources.DEFAULT)
     common.add_backend_options(parser)
 
-    def load_model(args: argparse.Namespace) -> Model | None:
-        return None if args.model is None else load(args.model, args.backend, args.precision)
+    def load_models(args: argparse.Namespace) -> list[Model]:
+        return [load(model, args.backend, args.precision) for model in args.model or ()]
 
-    return common.run_command(parser, partial(_run, parser, load_model), argv)
+    return common.run_command(parser, partial(_run, parser, load_models), argv)
 
 
 def main_trt(argv: Sequence[str] | None = None) -> int:
     parser = common.make_parser(
         "bwe-run-trt", "bwe-run on a TensorRT engine from bwe-export.", "bwe-run-trt ubgan_blind.fp16.plan call.wav"
     )
-    parser.add_argument("model", metavar="ENGINE.plan")
+    parser.add_argument("model", nargs=1, metavar="ENGINE.plan")
     _add_options(parser)
     parser.set_defaults(backend="tensorrt", precision=None)
     return common.run_command(parser, partial(_run, parser, _load_engine), argv)
 
 
-def _load_engine(args: argparse.Namespace) -> Model:
+def _load_engine(args: argparse.Namespace) -> list[Model]:
     from bwe.runtime.cuda import NoGpuError
     from bwe.runtime.tensorrt import plan_contract
-    from bwe.store import sources
 
-    plan = Path(args.model)
+    plan = Path(args.model[0])
     try:
-        return load_plan(plan)
+        return [load_plan(plan)]
     except NoGpuError as error:
         name = plan_contract(plan).name
         command = ["bwe-run", *(args.inputs or ["--sample"])]
         command += ["--model", name if name in sources.BUNDLED else str(plan.with_suffix(".onnx"))]
-        for option in ("output", "side_info", "rate", "added_db", "input_rate", "format", "channels"):
+        for option in ("output", "side_info", "rate", "added_db", "input_rate", "format", "output_format", "channels"):
             if value := getattr(args, option):
                 command += [f"--{option.replace('_', '-')}", str(value)]
         raise BweError(f"{error}; on the CPU, run: {shlex.join(command)}") from error
@@ -92,11 +92,12 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
     raw(
         "--format", choices=RAW_FORMATS, help="of raw input and of output to a pipe, which is then raw (default: s16le)"
     )
+    raw("--output-format", choices=RAW_FORMATS, help="of raw output, if it is not to be that of --format")
     raw("--channels", type=positive(int), metavar="N", help="of raw input (default: 1)")
 
 
 def _run(
-    parser: argparse.ArgumentParser, load_model: Callable[[argparse.Namespace], Model | None], args: argparse.Namespace
+    parser: argparse.ArgumentParser, load_models: Callable[[argparse.Namespace], list[Model]], args: argparse.Namespace
 ) -> int:
     if bool(args.inputs) == args.sample:
         parser.error("name the recordings to widen, or give --sample")
@@ -115,9 +116,9 @@ def _run(
         throughput=args.throughput,
         added_db=args.added_db,
         raw_input=raw_input,
-        raw_subtype=subtype if args.input_rate or args.format else None,
+        raw_subtype=RAW_FORMATS.get(args.output_format, subtype if args.input_rate or args.format else None),
         draw=bool(args.plot),
-        model=load_model(args),
+        models=load_models(args),
     )
     summary = Summary(args.throughput, passed_over)
     target = pairs[0][1]
@@ -169,7 +170,7 @@ def _check(args: argparse.Namespace, pairs: list[Pair], raw_input: Layout | None
             target.parent.mkdir(parents=True, exist_ok=True)
     sources = ["/dev/stdin" if source == PIPE and Path("/dev/stdin").is_file() else source for source, _ in pairs]
     named = [target for _, target in pairs if isinstance(target, str) and target != PIPE]
-    common.check_outputs([*named, args.report, args.plot], [*sources, args.side_info, args.model])
+    common.check_outputs([*named, args.report, args.plot], [*sources, args.side_info, *(args.model or ())])
     if len(pairs) == 1 and not is_pipe(pairs[0][0]):
         with AudioReader(pairs[0][0], raw_input) as reader:
             next(reader.blocks(1))

@@ -9,6 +9,7 @@ from typing import Any
 from bwe.audio import PIPE
 from bwe.runtime.model import Model
 from bwe.runtime.stats import LatencyStats
+from bwe.widening.chain import Chain
 from bwe.widening.recordings import Result
 
 REPORT_VERSION = 2
@@ -23,14 +24,14 @@ class Summary:
         self.files: list[dict[str, Any]] = []
         self.failures: list[dict[str, str]] = []
         self._throughput = throughput
-        self._chains: set[tuple[Model, ...]] = set()
+        self._chains: set[Chain] = set()
 
     def add(self, result: Result) -> str:
         """Count a recording, and return what there is to say of it."""
-        chain, names = result.chain, [model.name for model in result.chain.models]
-        self._chains.add(tuple(chain.models))
+        chain, names = result.chain, result.chain.names
+        self._chains.add(chain)
         for model, stats in result.stats:
-            self.stats.setdefault(model, LatencyStats(stats.budget_ms)).merge(stats)
+            self.stats.setdefault(self._first(model), LatencyStats(stats.budget_ms)).merge(stats)
         self.files.append(
             {
                 "input": str(result.source),
@@ -47,22 +48,26 @@ class Summary:
             }
         )
         facts = [f"{result.seconds:.1f} s", f"{chain.input_rate} -> {chain.output_rate} Hz", " + ".join(names)]
-        if result.chain.input_rate != chain.models[0].input_rate:
-            facts.append(f"resampled to {chain.models[0].input_rate} Hz for it")
+        if chain.resampled_to:
+            facts.append(f"resampled to {chain.resampled_to} Hz for it")
         if result.clipped:
             facts.append(f"{result.clipped} samples clipped")
         wrote = f"wrote {'standard output' if result.target == PIPE else result.target}: {', '.join(facts)}"
         source = "standard input" if result.source == PIPE else str(result.source)
         return "\n".join([wrote, *result.damage.lines(source, result.seconds)])
 
+    def _first(self, model: Model) -> Model:
+        """Chains at several rates may each have loaded this model; it is counted as one."""
+        return next((known for known in self.stats if known.contract == model.contract), model)
+
     def _latency_ms(self) -> tuple[float, float, float]:
         """Hop, delay and p99, each summed over the models of the slowest chain."""
         return max(
             (
                 (
-                    sum(model.hop_ms or 0 for model in chain),
-                    sum(model.delay_ms or 0 for model in chain),
-                    sum(self.stats[model].p99_ms for model in chain),
+                    sum(model.hop_ms or 0 for model in chain.running),
+                    chain.delay_ms,
+                    sum(self.stats[self._first(model)].p99_ms for model in chain.running),
                 )
                 for chain in self._chains
             ),

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import json
 import logging
+import math
 import mmap
 import platform
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle
 from pathlib import Path
-from time import perf_counter, sleep
+from time import perf_counter, sleep, thread_time
 from typing import Any
 
 import numpy as np
 
-from bwe.contract import ADDED_DB
 from bwe.errors import BweError, check_version
 from bwe.runtime.model import Model
 from bwe.runtime.stats import LatencyStats
@@ -27,7 +28,7 @@ VERSION = 1
 TOLERANCE = 0.15
 WARM_UP_HOPS = 100
 ROUNDS = 20
-ATTEMPTS = 3  # of the flat-out run, before a slowdown is believed
+ATTEMPTS = 3  # of a run, before it is believed to be slow
 
 
 @dataclass
@@ -47,11 +48,13 @@ def measure(
     budget_ms: float | None = None,
     baseline: str | Path | None = None,
     tolerance: float = TOLERANCE,
+    strict: bool = False,
 ) -> Measurement:
     """Time single-hop calls for `seconds` flat out, then as long at the real hop rate, if the model has one.
 
-    `budget_ms` limits the p99 of both runs. `baseline` is an earlier report, whose best median the flat-out run's may
-    exceed by the fraction `tolerance`.
+    `budget_ms` limits the p99 of both runs. Unless `strict`, a run that misses it is repeated without counting the time
+    for which other programs took the processor. `baseline` is an earlier report, whose best median the flat-out run's
+    may exceed by the fraction `tolerance`.
     """
     streams = streams or model.contract.streams
     report = {"version": VERSION, **model.describe(), "streams": streams, "machine": processor()}
@@ -76,12 +79,45 @@ def measure(
         runs["paced"] = stats
         report["paced"] = _describe(stats, model.hop_ms) | {"missed_deadlines": late}
     report["memory_mb"] = _resident_mb()
-    problems += [
-        f"p99 is {run.p99_ms:.3f} ms {name.replace('_', ' ')}, over the budget of {budget_ms:g} ms"
-        for name, run in runs.items()
-        if budget_ms and run.p99_ms > budget_ms
-    ]
+    for name, run in runs.items():
+        if not budget_ms or (p99_ms := run.p99_ms) <= budget_ms:
+            continue
+        if not strict:
+            period = (model.hop_ms or 0) / 1000 if name == "paced" else None
+            p99_ms = report[name]["own_p99_ms"] = _own_p99_ms(model, streams, seconds, period, budget_ms)
+        figure = f"p99 is {p99_ms:.3f} ms {name.replace('_', ' ')}"
+        if p99_ms > budget_ms:
+            problems.append(f"{figure}, over the budget of {budget_ms:g} ms")
+        else:
+            log.warning("the machine is busy; without the waits for other programs, %s", figure)
     return Measurement(report, runs, problems)
+
+
+def _own_p99_ms(model: Model, streams: int, seconds: float, period: float | None, budget_ms: float) -> float:
+    """The lowest p99 of up to `ATTEMPTS` runs, in which a hop that was pre-empted counts for its processor time."""
+    step, _ = _driver(model, streams, None)
+    own = LatencyStats()
+    found_ms: list[float] = []
+
+    def timed_step() -> None:
+        switches, used, start = _preemptions(), thread_time(), perf_counter()
+        step()
+        passed, used = perf_counter() - start, thread_time() - used
+        own.record(round(1e9 * (passed if _preemptions() == switches else used)))
+
+    while len(found_ms) < ATTEMPTS and min(found_ms, default=math.inf) > budget_ms:
+        if period:
+            _paced(timed_step, own, seconds, period)
+        found_ms.append((own if period else _flat_out(timed_step, own, seconds)[0]).p99_ms)
+    return min(found_ms)
+
+
+def _preemptions() -> int:
+    if sys.platform == "win32":  # which does not count them
+        return 0
+    from resource import RUSAGE_SELF, getrusage
+
+    return getrusage(RUSAGE_SELF).ru_nivcsw
 
 
 def _driver(model: Model, streams: int, budget_ms: float | None) -> tuple[Callable[[], object], LatencyStats]:
@@ -93,7 +129,7 @@ def _driver(model: Model, streams: int, budget_ms: float | None) -> tuple[Callab
         inputs = {
             name: (rng.uniform(-0.3, 0.3, shape) if dtype.kind == "f" else np.zeros(shape)).astype(dtype)
             for name, (shape, dtype) in runner.hop_types().items()
-            if name != ADDED_DB
+            if model.contract.inputs[name].axis is not None or not model.contract.inputs[name].range  # not a control
         }
         side_info = inputs.pop("side_info") if model.guided else None
         calls.append(partial(runner.step, inputs if len(inputs) > 1 else inputs.popitem()[1], side_info=side_info))

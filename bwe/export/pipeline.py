@@ -5,21 +5,25 @@ from __future__ import annotations
 import json
 import logging
 import math
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import onnx
 
+from bwe.calibration.conversion import convert, find_calibration
 from bwe.contract import METADATA_KEY, STATE_IN, STATE_OUT, Contract, Signal
 from bwe.errors import BweError
 from bwe.export.check import Agreement, check
+from bwe.export.composition import compose
 from bwe.export.passes import finish
 from bwe.export.reading import read_model
 from bwe.export.rewrite import LONGEST_HOP, Options, Rewritten, rewrite, side_by_side
 from bwe.graph.report import REPORT_KEY, Report, is_step_graph, metadata
+from bwe.runtime.route import Route, ends
 from bwe.store import sources
 
 if TYPE_CHECKING:
@@ -28,6 +32,8 @@ if TYPE_CHECKING:
 MOST_STREAMS = 1024
 MOST_STEPS = 2**19  # of all streams in one call; exporting UBGAN takes about 5 KB of memory for each
 WIDEST_ATTENTION_WINDOW = 2048
+
+Models = str | Path | Sequence[str | Path]
 
 log = logging.getLogger(__name__)
 
@@ -158,29 +164,79 @@ def _described(rewritten: Rewritten, input_rate: int | None, known: Mapping[str,
     return [{n: described(n, s) for n, s in side.items()} for side in (rewritten.inputs, rewritten.outputs)]
 
 
-def step_graph(
-    model: str | Path, precision: str = "fp32", *, hop: int | None = None, streams: int = 1, **options: Any
-) -> onnx.ModelProto:
-    """The step graph of a bundled name, a checkpoint, an offline file or a step graph, at `precision`.
+@dataclass(frozen=True)
+class Parts:
+    """Each model's own step graph, and the `route` that joins them, unless there is just one to take as it is."""
 
-    Other options are those of `export_stream`.
+    steps: list[onnx.ModelProto]
+    route: Route | None = None
+
+    @cached_property
+    def graph(self) -> onnx.ModelProto:
+        return compose(self.steps, self.route) if self.route else self.steps[0]
+
+    def converted(self, precision: str, calibrations: Sequence[Path] = (), data: Path | None = None) -> onnx.ModelProto:
+        """Each model is converted and checked alone, so the filters stay FP32. See `conversion.convert`."""
+        needs_ranges = precision == "int8" and any(Contract.of(step).precision == "fp32" for step in self.steps)
+        ranges = find_calibration(self.graph, calibrations, data) if needs_ranges else None
+        steps = [convert(step, precision, calibration=ranges, calibration_data=data) for step in self.steps]
+        return replace(self, steps=steps).graph
+
+
+def step_graph(model: Models, precision: str = "fp32", **options: Any) -> onnx.ModelProto:
+    """What `export_parts` gives with these options, as one graph at `precision`."""
+    return export_parts(model, **options).converted(precision)
+
+
+def source_graph(model: Models, **options: Any) -> onnx.ModelProto:
+    """The same, in FP32 or a step graph's own precision."""
+    return export_parts(model, **options).graph
+
+
+def export_parts(
+    model: Models,
+    *,
+    hop: int | None = None,
+    input_rate: int | None = None,
+    output_rate: int | None = None,
+    **options: Any,
+) -> Parts:
+    """Export a bundled name, a checkpoint, an offline file or a step graph, or several to run in sequence.
+
+    An offline graph that states no rate is taken to have that of its input. Any other model gets resamplers from
+    `input_rate` and to `output_rate`. Other options are those of `export_stream`.
     """
-    graph = source_graph(model, hop=hop, streams=streams, **options)
-    if Contract.of(graph).precision == precision:
-        return graph
-    from bwe.calibration.conversion import convert
+    models = [model] if isinstance(model, str | Path) else list(model)
+    graphs = [read_model(each) for each in models]
+    unrated = [not (is_step_graph(graph) or sources.METADATA_KEY in metadata(graph)) for graph in graphs]
+    if len(models) == 1 and output_rate is None and (input_rate is None or unrated[0]):
+        return Parts([_exported(models[0], graphs[0], hop=hop, input_rate=input_rate, **options)])
 
-    return convert(graph, precision)
+    exports: list[Callable[..., onnx.ModelProto]] = []
+    steps, rate = [], input_rate
+    for each, graph, takes_rate in zip(models, graphs, unrated, strict=True):
+        exports.append(partial(_exported, each, graph, input_rate=rate if takes_rate else None, **options))
+        steps.append(exports[-1](streams=options.get("streams", 1) if is_step_graph(graph) else 1))
+        rate = ends(Contract.of(steps[-1]))[1].rate
+    contracts = [Contract.of(step) for step in steps]
+    if not is_step_graph(graphs[0]) and Route.plan(contracts, input_rate, output_rate, None).is_one_model:
+        return Parts([exports[0](hop=hop)])  # which takes any multiple of the model's stride
+    route = Route.plan(contracts, input_rate, output_rate, hop)
+    for index, (contract, needed) in enumerate(zip(contracts, route.model_hops(), strict=True)):
+        if not is_step_graph(graphs[index]) and (needed, options.get("streams", 1)) != (ends(contract)[0].hop, 1):
+            steps[index] = exports[index](hop=needed)
+    return Parts(steps, None if route.is_one_model and route.hop == ends(contracts[0])[0].hop else route)
 
 
-def source_graph(model: str | Path, *, hop: int | None = None, streams: int = 1, **options: Any) -> onnx.ModelProto:
-    """`model` itself if it is a step graph, which must then have the hop and streams asked for; else its export."""
-    graph = read_model(model)
+def _exported(
+    model: str | Path, graph: onnx.ModelProto, *, hop: int | None = None, streams: int = 1, **options: Any
+) -> onnx.ModelProto:
+    """`graph` itself if it is a step graph, which must then have the hop and streams asked for; else its export."""
     if not is_step_graph(graph):
         return export_stream(graph, hop, streams=streams, name=_file_name(model), **options)
     contract = Contract.of(graph)
     own_hop = next((signal.hop for signal in contract.inputs.values() if signal.axis is not None), None)
-    fixed = any(options.get(key) for key in ("attention_window", "input_rate", "time_axes", "input_hops"))
+    fixed = any(options.get(key) for key in ("attention_window", "time_axes", "input_hops"))
     if hop not in (None, own_hop) or streams not in (1, contract.streams) or fixed:
         raise BweError(
             f"{model} already has state: it is a step graph with a hop of {own_hop} and {contract.streams} stream(s). "

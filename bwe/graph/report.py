@@ -14,6 +14,8 @@ from bwe.graph.editable import declared
 from bwe.graph.states import is_state
 
 REPORT_KEY = "bwe.export"
+RESAMPLER_SCOPE = "bwe.resample_"  # in the name of each node of a composed graph's filters
+_DAMAGED = f"the graph's {REPORT_KEY} metadata is damaged; export it again"
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,13 @@ class Report:
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), separators=(",", ":"))
+
+    @classmethod
+    def from_json(cls, text: str) -> Report:
+        try:
+            return cls(**json.loads(text))
+        except (ValueError, TypeError) as error:
+            raise BweError(_DAMAGED) from error
 
 
 def metadata(model: onnx.ModelProto) -> dict[str, str]:
@@ -66,7 +75,7 @@ def describe(model: onnx.ModelProto) -> list[str]:
     if REPORT_KEY not in metadata(model):
         return lines
     try:
-        report = Report(**json.loads(metadata(model)[REPORT_KEY]))
+        report = Report.from_json(metadata(model)[REPORT_KEY])
         reach = report.receptive_steps
         field = "unbounded (recurrent)" if reach is None else _steps(reach, next(iter(inputs.values())))
         lines.insert(2, f"receptive field: {field}")
@@ -75,5 +84,5 @@ def describe(model: onnx.ModelProto) -> list[str]:
             error = _agreement(report.window_snr_db)
             lines.append(f"error from the attention window of {report.attention_window}, on noise: {error}")
     except (ValueError, TypeError, StopIteration) as error:
-        raise BweError(f"the graph's {REPORT_KEY} metadata is damaged; export it again") from error
+        raise BweError(_DAMAGED) from error
     return lines

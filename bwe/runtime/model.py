@@ -13,7 +13,8 @@ from bwe.contract import ADDED_DB, SIDE_INFO
 from bwe.errors import BweError
 from bwe.runtime.backend import Backend, BatchSession
 from bwe.runtime.batch import MAX_STREAMS, Batch, SessionGroup
-from bwe.runtime.ports import Ports, main_signal
+from bwe.runtime.ports import Ports
+from bwe.runtime.route import ends
 from bwe.runtime.stream import Stream, refuse_closed
 
 # Loads the same model with (steps a hop or None, streams), or is None for a file that cannot be exported again.
@@ -25,13 +26,19 @@ BULK_FROM_SECONDS = 120  # a shorter signal would not repay compiling the longer
 
 
 class Model:
-    """What `bwe.load` returns. `hop_samples` counts at the input rate, and `delay_samples` at the output rate."""
+    """What `bwe.load` returns. `hop_samples` counts at the input rate, and `delay_samples` at the output rate.
 
-    def __init__(self, backend: Backend, variant: Variant | None = None) -> None:
+    It pickles as its `request`, which loads it again, so streams and batches do not go with it.
+    """
+
+    def __init__(
+        self, backend: Backend, variant: Variant | None = None, request: Callable[[], Model] | None = None
+    ) -> None:
+        self.request = request
         self.contract = contract = backend.contract
         self.name, self.precision, self.backend = contract.name, contract.precision, backend.name
         self._ports = Ports(contract, backend.session(), 0 if contract.streams != 1 else None)
-        source, result = contract.inputs[self._ports.main.name], contract.outputs[main_signal(contract.outputs)]
+        source, result = ends(contract)
         self.input_rate, self.output_rate = source.rate, result.rate
         self.hop_samples, self.output_hop_samples, self.delay_samples = source.hop, result.hop, result.delay
         self.guided, self.has_added_db = SIDE_INFO in contract.inputs, ADDED_DB in contract.inputs
@@ -129,6 +136,11 @@ class Model:
                 for backend in (self._backend, *self._variants.values()):
                     backend.close()
                 del self._backend, self._variants
+
+    def __reduce__(self) -> tuple[Callable[[], Model], tuple[()]]:
+        if self.request is None:
+            raise BweError(f"{self.name} did not come from bwe.load, so it cannot be pickled")
+        return self.request, ()
 
     def __enter__(self) -> Model:
         return self

@@ -18,6 +18,9 @@ from bwe.runtime.side_info import SideInfo
 from bwe.runtime.stats import LatencyStats
 
 _NOTHING: Mapping[str, Any] = {}
+_FLOAT32, _INT16 = np.dtype(np.float32), np.dtype(np.int16)
+# As arrays, which NumPy need not convert on every hop.
+_LEVELS, _PER_LEVEL, _LOWEST, _HIGHEST = (np.array(x, np.float32) for x in (32768, 1 / 32768, -1, 32767 / 32768))
 
 
 def refuse_closed(*_: object) -> NoReturn:
@@ -46,7 +49,7 @@ class Stream:
         side = self._timed.get(SIDE_INFO)
         self._code = side if side and side.range and side.buffer.size == 1 else None
         short = len(self._timed) == 1 + bool(self._code) and len(ports.outputs) == 1 and not ports.main.range
-        self._short_shape = self._input.shape if short and self._input.dtype == np.float32 else None
+        self._short_shape = self._input.shape if short and self._input.dtype == _FLOAT32 else None
         self._safe_energy = min(ports.main.peak**2, 1e30)
 
     def _begin(self) -> None:
@@ -72,24 +75,27 @@ class Stream:
     def step(self, hop: Any, side_info: Any = None, out: Any = None, stream: Any = None) -> Any:
         """Exactly one hop in and one hop out, late by the model's `delay_samples`.
 
-        The result goes to `out` if given. On TensorRT, `hop` and `out` may be device arrays on the CUDA `stream`.
+        The result goes to `out` if given, which for audio may be int16, and then saturates.
+        On TensorRT, `hop` and `out` may be device arrays on the CUDA `stream`.
         """
         start = perf_counter_ns()
         if (
             type(hop) is ndarray
             and hop.shape == self._short_shape
-            and hop.dtype is self._input.dtype
-            and vdot(hop, hop) < self._safe_energy  # false for NaN and infinity too
+            # The test of the energy is false for NaN and infinity too.
+            and (((floats := hop.dtype is _FLOAT32) and vdot(hop, hop) < self._safe_energy) or hop.dtype is _INT16)
             and (out is None or (type(out) is ndarray and _can_hold(out, self._output)))
             and not self._holding
             and (side_info is None if self._code is None else _take_code(self._code, side_info))
         ):
             self._input[...] = hop
+            if not floats:
+                self._input *= _PER_LEVEL
             self._advance()
             if out is None:
                 out = self._output.copy()
             else:
-                out[...] = self._output
+                _fill(out, self._output)
         else:
             out = self._step_checked(hop, side_info, out, stream)
         self._hops += 1
@@ -110,7 +116,8 @@ class Stream:
             if port is None:
                 raise BweError(f"out names {name}, and the outputs are {', '.join(ports.outputs)}")
             if not (isinstance(target, ndarray) and _can_hold(target, port.buffer)):
-                raise BweError(f"out must be {port.dtype} {list(port.buffer.shape)}, and writeable, for {name}")
+                wanted = f"{port.dtype} {list(port.buffer.shape)}" + " or int16" * (port.dtype == _FLOAT32)
+                raise BweError(f"out must be {wanted}, and writeable, for {name}")
         step_device = getattr(self._session, "step_device", None)
         if (device_inputs or device_targets) and not step_device:
             raise BweError("device arrays need the tensorrt backend")
@@ -122,7 +129,7 @@ class Stream:
         else:
             self._advance()
         for name in targets.keys() - device_targets:
-            targets[name][...] = ports.outputs[name].buffer
+            _fill(targets[name], ports.outputs[name].buffer)
         return unwrap(
             {name: targets[name] if name in targets else port.buffer.copy() for name, port in ports.outputs.items()}
         )
@@ -271,7 +278,16 @@ def _take_code(port: Port, code: Any) -> bool:
 
 
 def _can_hold(target: ndarray, output: ndarray) -> bool:
-    return target.shape == output.shape and target.dtype == output.dtype and target.flags.writeable
+    fits = target.dtype == output.dtype or (target.dtype == _INT16 and output.dtype == _FLOAT32)
+    return fits and target.shape == output.shape and target.flags.writeable
+
+
+def _fill(target: ndarray, output: ndarray) -> None:
+    if target.dtype != output.dtype:
+        output = np.maximum(output, _LOWEST)
+        np.minimum(output, _HIGHEST, out=output)
+        np.rint(np.multiply(output, _LEVELS, output), output)
+    target[...] = output
 
 
 def _on_device(arrays: Mapping[str, Any]) -> dict[str, Any]:

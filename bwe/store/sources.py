@@ -24,6 +24,7 @@ BUNDLED = {
 }
 DEFAULT, WIDEBAND = "fullband", "ubgan_blind"
 NARROW = {2000: "streamwsr_2k", 4000: "streamwsr_4k", 8000: "streamwsr_8k"}  # by input rate
+NARROW_OUTPUT_RATE = 16000
 GUIDED, ENCODER = "ubgan_guided", "ubgan_guided_encoder"
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from threading import Lock
 from time import perf_counter
@@ -13,13 +14,14 @@ import numpy as np
 import soxr
 
 from bwe.audio import AudioReader, Layout, is_pipe, writing
+from bwe.audio.finding import RAW_SUFFIXES
 from bwe.audio.interrupts import on_interrupt
 from bwe.audio.reading import BLOCK_FRAMES, Damage
 from bwe.audio.spectrum import Spectrogram
 from bwe.audio.writing import subtype_keeping
 from bwe.contract import SIDE_INFO
 from bwe.errors import BweError
-from bwe.loading import load
+from bwe.loading import Request
 from bwe.runtime.model import Model
 from bwe.runtime.side_info import SideInfo, weights_tag
 from bwe.runtime.stats import LatencyStats
@@ -30,7 +32,7 @@ MAX_CODEC_DELAY_MS = 10_000
 
 @dataclass
 class Result:
-    """What became of one recording. `stats` covers each model and channel."""
+    """What became of one recording. `stats` covers each running model and channel."""
 
     source: str | Path
     target: str | Path
@@ -47,9 +49,9 @@ class Result:
 
 @dataclass
 class Widener:
-    """The settings of one run, shareable between threads. With no `model`, each recording gets those for its rate."""
+    """The settings of one run, shareable between threads. With no `models`, each recording gets those for its rate."""
 
-    model: Model | None = None
+    models: Sequence[Model] = ()
     backend: str = "auto"
     precision: str | None = None
     output_rate: int | None = None
@@ -60,21 +62,21 @@ class Widener:
     raw_input: Layout | None = None
     raw_subtype: str | None = None
     draw: bool = False
-    _models: dict[str, Model] = field(default_factory=dict)
+    _chains: dict[int, Chain] = field(default_factory=dict)
     _lock: Lock = field(default_factory=Lock)
 
-    def _load(self, name: str) -> Model:
-        with self._lock:
-            if name not in self._models:
-                self._models[name] = load(name, self.backend, self.precision)
-            return self._models[name]
-
     def _plan(self, reader: AudioReader) -> Chain:
-        check_layout(reader.rate, reader.channels)
-        if self.model:
-            return Chain([self.model], reader.rate, self.output_rate)
-        guided = self.side_info is not None
-        return Chain.choose(reader.rate, output_rate=self.output_rate, guided=guided, load=self._load)
+        check_layout(rate := reader.rate, reader.channels)
+        with self._lock:
+            if rate not in self._chains:
+                self._chains[rate] = self._chain(rate)
+            return self._chains[rate]
+
+    def _chain(self, rate: int) -> Chain:
+        if self.models:
+            return Chain(self.models, rate, self.output_rate)
+        request = partial(Request.of, backend=self.backend, precision=self.precision)
+        return Chain.choose(rate, output_rate=self.output_rate, guided=self.side_info is not None, load=request)
 
     def run(self, source: str | Path, target: str | Path, progress: Callable[[float], object] = float) -> Result:
         """Widen one recording, telling `progress` the seconds of each block.
@@ -87,9 +89,11 @@ class Widener:
             result = Result(source, target, chain, reader.channels, damage=reader.damage)
             if self.draw:
                 result.spectrograms = Spectrogram(chain.input_rate), Spectrogram(chain.output_rate)
-            hop_frames = max(round(reader.rate * (chain.models[0].hop_ms or 0) / 1000), 1)
+            hop_frames = max(round(reader.rate * (chain.running[0].hop_ms or 0) / 1000), 1)
             blocks = reader.blocks(hop_frames if live and not self.throughput else BLOCK_FRAMES)
-            subtype = self.raw_subtype or subtype_keeping(reader.layout.subtype)
+            subtype = self.raw_subtype or reader.layout.subtype
+            if not (self.raw_subtype and (is_pipe(target) or Path(target).suffix.lower() in RAW_SUFFIXES)):
+                subtype = subtype_keeping(subtype)
             layout = Layout(chain.output_rate, reader.channels, subtype)
             tags = reader.tags.resampled(reader.rate, chain.output_rate)
             recording = live and not is_pipe(target)
@@ -122,7 +126,7 @@ class Widener:
         result.stats = [
             (model, stage.stats)
             for stream in streams
-            for model, stage in zip(chain.models, stream.streams, strict=True)
+            for model, stage in zip(chain.running, stream.streams, strict=True)
         ]
         if self.side_info:
             for stream, side_info in zip(streams, self.side_info.split(result.channels), strict=True):
@@ -135,7 +139,7 @@ class Widener:
             result.compute_seconds += perf_counter() - start
             result.seconds += len(block) / chain.input_rate
             if not np.isfinite(wide).all():
-                raise BweError(f"{chain.models[-1].name} gave NaN or infinity, so the output is not kept")
+                raise BweError(f"{chain.names[-1]} gave NaN or infinity, so the output is not kept")
             for spectrogram, audio in zip(result.spectrograms or (), (block, wide), strict=False):
                 spectrogram.add(audio)
             progress(len(block) / chain.input_rate)

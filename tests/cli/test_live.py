@@ -120,3 +120,27 @@ def test_idle_uses_no_cpu_and_a_signal_ends_it_with_a_summary(command):
         process.send_signal(signal.SIGTERM)
         assert process.wait(60) == 130
         assert b"p99" in process.stderr.read()
+
+
+@pytest.mark.parametrize("law", ["mulaw", "alaw"])
+def test_g711_goes_in_and_out_as_ffmpeg_codes_it(command, law, tmp_path):
+    def decoded(data):
+        ffmpeg = ["ffmpeg", "-v", "error", "-f", law, "-i", "-", "-f", "s16le", "-"]
+        return np.frombuffer(run(ffmpeg, input=data, stdout=PIPE, check=True).stdout, "<i2")
+
+    every_byte = bytes(range(256))
+    widen = partial(run, input=every_byte, capture_output=True, check=True)
+    command, expected = [*command, *RAW, "--format", law], decoded(every_byte).repeat(2)
+    assert_array_equal(decoded(widen(command).stdout), expected)
+    assert widen([*command, "--output-format", "s16le"]).stdout == expected.tobytes()
+    widen([*command, "-o", tmp_path / "out.wav"])
+    assert soundfile.info(tmp_path / "out.wav").subtype == "PCM_16"
+
+
+def test_the_summary_states_the_delay_that_the_pipe_has(command):
+    path = [*command, "--input-rate", "8000", "--rate", "48000", "--model", command[3]]
+    with Popen(path, stdin=PIPE, stdout=PIPE, stderr=PIPE, bufsize=0) as process:
+        process.stdin.write(PCM[:80].tobytes())
+        next_output(process, 2 * (480 - 137))
+        rest, summary = process.communicate()
+    assert len(rest) == 2 * 137 and b"latency: hop 10 + delay 2.85 +" in summary

@@ -130,7 +130,7 @@ def test_an_interrupt_leaves_the_old_output(run, tmp_path, monkeypatch):
 def test_a_recording_outlasts_any_number_of_interrupts(step_file, tmp_path):
     (out, into), handler = os.pipe(), signal.signal(signal.SIGINT, signal.default_int_handler)
     os.write(into, PCM.tobytes())
-    widener = recordings.Widener(bwe.load(step_file(), "onnx"), raw_input=audio.Layout(16000, 2, "PCM_16"))
+    widener = recordings.Widener([bwe.load(step_file(), "onnx")], raw_input=audio.Layout(16000, 2, "PCM_16"))
     result = widener.run(f"/dev/fd/{out}", tmp_path / "out.wav", lambda _: signal.raise_signal(signal.SIGINT))
     assert signal.signal(signal.SIGINT, handler) is signal.default_int_handler
     os.close(out)
@@ -240,7 +240,7 @@ def test_throughput_reports_no_latency(run, capsys):
 
 
 def test_memory_does_not_grow_with_length(step_file, tmp_path):
-    widener, peaks = recordings.Widener(bwe.load(step_file(hop=4000), "onnx"), draw=True), []
+    widener, peaks = recordings.Widener([bwe.load(step_file(hop=4000), "onnx")], draw=True), []
     for seconds in (50, 500):
         soundfile.write(tmp_path / "in.wav", np.zeros(16000 * seconds, np.int16), 16000)
         tracemalloc.start()

@@ -18,18 +18,27 @@ from tests.runtime.graphs import running
 
 @pytest.fixture
 def machine(monkeypatch):
-    """A hop takes `hop_ms` with 5% of jitter, and half as long again while a neighbour is busy."""
+    """A hop takes `hop_ms` with 5% of jitter, and half as long again while a neighbour is busy.
+
+    A share of the hops is `preempted` for 4 ms, and a share has a `spike` of as much work of its own.
+    """
     state, rng, hops = SimpleNamespace(now=0.0, hop_ms=1.0, busy=range(0)), np.random.default_rng(0), count()
+    state.preempted = state.spike = state.switches = 0
 
     def sleep(seconds):
         state.now += seconds
 
     def step(session):
         sleep(state.hop_ms / 1000 * rng.normal(1, 0.05) * (1.5 if next(hops) in state.busy else 1))
+        waits = rng.random() < state.preempted
+        state.switches += waits
+        sleep(0.004 * (waits + (rng.random() < state.spike)))
 
     monkeypatch.setattr(OnnxSession, "step", step)
     monkeypatch.setattr(bench, "sleep", sleep)
     monkeypatch.setattr(bench, "perf_counter", lambda: state.now)
+    monkeypatch.setattr(bench, "thread_time", lambda: state.now - 0.004 * state.switches)
+    monkeypatch.setattr(bench, "_preemptions", lambda: state.switches)
     for module in (stream, batch):
         monkeypatch.setattr(module, "perf_counter_ns", lambda: round(state.now * 1e9))
     return state
@@ -65,6 +74,19 @@ def test_only_a_stated_budget_fails_a_run(run, machine, tmp_path):
     machine.hop_ms = 7
     assert run("--report", "slow.json") == 0
     assert json.loads((tmp_path / "slow.json").read_text())["paced"]["missed_deadlines"] == 200
+
+
+def test_waits_for_other_programs_miss_only_a_strict_budget_and_the_models_own_spikes_miss_any(run, machine, capsys):
+    machine.preempted = 0.2
+    assert (run("--budget-ms", "2"), run("--budget-ms", "2", "--strict")) == (0, 3)
+    assert "the machine is busy" in capsys.readouterr().err
+    machine.spike = 0.05
+    assert run("--budget-ms", "2") == 3
+
+
+def test_a_path_is_timed_at_its_own_rates_and_hop(run, step_file, capsys):
+    assert run("--model", str(step_file("second.onnx", rate=32000)), "--input-rate", "8000", "--hop", "160") == 0
+    assert "latency: hop 20 + delay 1.72 +" in capsys.readouterr().out
 
 
 def test_a_baseline_of_other_work_is_refused(run, tmp_path, capsys):

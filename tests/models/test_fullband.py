@@ -223,6 +223,31 @@ def test_there_is_no_tone_seam_or_hole(originals, rate):
     assert scores["tone_db"] < 3 and scores["seam_db"] < 3 and scores["hole_db"] < 10, scores
 
 
+@pytest.mark.parametrize(("rate", "codec"), [(8000, "clean"), (8000, TELEPHONE), (16000, "clean")])
+def test_a_call_keeps_its_band_and_gets_what_the_model_alone_would_add(model, words, rate, codec):
+    narrow = through_line(resample(words, RATE, rate), rate, codec)
+    call, given = bwe.load("fullband", input_rate=rate, output_rate=RATE), resample(narrow, rate, RATE)
+    output, alone, edge = call.extend(narrow), model.extend(given), 3400 if codec == TELEPHONE else rate / 2
+    assert kept_db(given, output, 350, 0.85 * edge) > 40
+    for band in pairwise(np.geomspace(0.6 * rate, 19000, 5)):
+        assert level_db(output, *band) == pytest.approx(level_db(alone, *band), abs=3)
+    assert level_db(call.extend(narrow, added_db=-6), 0.6 * rate) == pytest.approx(
+        level_db(output, 0.6 * rate) - 6, abs=0.1
+    )
+
+
+@needs_shared
+@pytest.mark.parametrize("rate", [8000, 16000])
+def test_a_call_has_no_tone_seam_or_hole(originals, rate):
+    call, artefacts = bwe.load("fullband", input_rate=rate, output_rate=RATE), Artefacts(32000, rate / 2)
+    for original in originals:
+        output = call.extend(resample(original, 32000, rate))
+        # By the DFT, as a filter's roll-off below 16 kHz would count as a hole.
+        artefacts.add(original, signal.resample(output, len(output) * 32000 // RATE))
+    scores = artefacts.scores()
+    assert scores["tone_db"] < 3 and scores["seam_db"] < 3 and scores["hole_db"] < 10, scores
+
+
 @needs_shared
 @pytest.mark.parametrize(("rate", "codec"), [(8000, "clean"), short(8000, TELEPHONE), (16000, "clean")])
 def test_real_pauses_get_10_db_less_than_they_hold(model, originals, rate, codec):

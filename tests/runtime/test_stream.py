@@ -186,3 +186,13 @@ def test_a_graph_with_several_signals_streams_by_name():
     assert_array_equal(result["next"], np.pad(features * gain, ((0, 0), (0, 1), (0, 0)))[:, 1:])
     assert model.stream().step({"x": features[:, :4], "gain": gain})["next"].shape == (1, 4, 3)
     assert not model.plays_audio
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, list], ids=["the short path", "the checked one"])
+def test_step_fills_int16_and_saturates(wrap):
+    stream, out = running(delay=HOP).stream(), np.zeros((2 * HOP, 2), np.int16)[:, 0]
+    levels = np.resize(np.int16([-32768, -1, 0, 1, 32767]), HOP)
+    stream.step(wrap(levels))
+    assert stream.step(wrap(np.resize(np.float32([-3, 1, 1e4, 1.6 / 32768, -1.6 / 32768]), HOP)), out=out) is out
+    assert_array_equal(out, levels.repeat(2))
+    assert stream.step(wrap(levels), out=out)[:10:2].tolist() == [-32768, 32767, 32767, 2, -2]

@@ -60,7 +60,7 @@ def test_the_fp16_engine_has_fewer_layers_than_the_plain_exports(name, ratio):
 
 @pytest.mark.parametrize("name", [full_but(("ubgan_blind",), ("streamwsr_8k",))(name) for name in BUNDLED])
 def test_the_bundled_calibration_is_for_these_weights_and_covers_enough(name):
-    calibration = bundled_for(Contract.of(source(name)))
+    calibration = bundled_for(Contract.of(source(name)).member())
     assert calibration, f"run: bwe-calibrate SPEECH --model {name} -o bwe/bundled"
     graph = Graph.from_proto(source(name))
     layers = find_layers(graph)

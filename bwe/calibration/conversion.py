@@ -153,12 +153,13 @@ def find_calibration(model: onnx.ModelProto, files: Sequence[Path], data: Path |
             raise BweError(f"{file} is for another model or other weights; make a new one with bwe-calibrate")
     found = []
     for member in members:
-        if not (own := next((x for x in given.values() if x.is_for(member)), None) or bundled_for(member)):
+        own = [x for x in given.values() if x.is_for(member)] or list(filter(None, [bundled_for(member)]))
+        if not own:
             raise BweError(
                 f"INT8 needs ranges measured on real input, and these weights of {member.name} come with none: "
                 "give --calibration-data DIR, or --calibration FILE from bwe-calibrate"
             )
-        found.append(own)
+        found += own
     if not contract.members:
         return found[0]
     # With `weights` set, each model passes over the others' layers.

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from bwe.cli.common import make_parser, run_command
+from bwe.cli.common import add_model_option, make_parser, run_command
 from bwe.cli.targets import ANY_ENGINE, TARGETS, Export, write_file
 from bwe.contract import METADATA_KEY, PRECISIONS, Contract
 from bwe.errors import BweError
@@ -39,13 +39,15 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     targets = "; ".join(f"{name}, {target.makes}" for name, target in TARGETS.items())
-    add("--model", required=True, help="a bundled name, a checkpoint, an offline ONNX file or a step graph")
+    add_model_option(parser, kinds="checkpoint, offline ONNX file or step graph")
     add("--precision", choices=PRECISIONS, help="default: fp32, or a step graph's own")
     add(
         "--target",
         choices=TARGETS,
         help=f"what to make beside the step graph: {targets} (default: {ANY_ENGINE.makes})",
     )
+    add("--input-rate", type=int, metavar="HZ", help="resample from this rate; for an offline file, its own rate")
+    add("--output-rate", type=int, metavar="HZ", help="resample to this rate")
     add("--hop", type=int, metavar="N", help="steps of the first time input a call (default: the fewest possible)")
     add("--streams", type=int, default=1, metavar="N", help="independent streams in one call (default: 1)")
     add("--no-optimize", action="store_true", help="the plain export: one Concat and one Slice a cache, then onnxsim")
@@ -53,14 +55,13 @@ def _parser() -> argparse.ArgumentParser:
     add("-o", "--output", type=Path, default=Path(), metavar="DIR", help="where to write (default: here)")
 
     add = parser.add_argument_group("your own models").add_argument
-    add("--input-rate", type=int, metavar="HZ", help="the first time input's rate, so that bwe-run can play the graph")
     add("--attention-window", type=int, metavar="N", help="cut attention to the last N steps; this changes the model")
     add = partial(add, type=_for_input, action="append", default=[])
     add("--time-axis", metavar="[INPUT=]AXIS", help="every input's time axis, or one's, if the graph leaves it open")
     add("--input-hop", metavar="INPUT=N", help="another input's hop, if the graph leaves it open")
 
     add = parser.add_argument_group("precisions and targets").add_argument
-    add("--calibration", type=Path, metavar="FILE", help="ranges from bwe-calibrate")
+    add("--calibration", type=Path, action="append", metavar="FILE", help="ranges from bwe-calibrate; one a model")
     add("--calibration-data", type=Path, metavar="DIR", help="a folder of real input to measure ranges on")
     add("--compute-capability", nargs="+", default=(), metavar="X.Y", help="the GPUs that an RTX engine is for")
     add("--polygraphy", action="store_true", help="also write inputs and FP32 outputs for `polygraphy run`")
@@ -78,28 +79,33 @@ def _export(args: argparse.Namespace) -> None:
 
     if args.output.exists() and not args.output.is_dir():
         raise BweError(f"{args.output} is a file; -o takes a folder")
-    optimize = not args.no_optimize
-    source = pipeline.source_graph(
+    parts = pipeline.export_parts(
         args.model,
         hop=args.hop,
         streams=args.streams,
-        optimize=optimize,
+        optimize=not args.no_optimize,
         attention_window=args.attention_window,
         input_rate=args.input_rate,
+        output_rate=args.output_rate,
         time_axes=dict(args.time_axis),
         input_hops=dict(args.input_hop),
     )
+    source = parts.graph
     contract = Contract.of(source)
     wanted = args.precision or contract.precision
     if args.polygraphy and contract.precision != "fp32":
-        raise BweError(f"--polygraphy needs the FP32 results, and {args.model} is {contract.precision}; give the model")
+        raise BweError(
+            f"--polygraphy needs the FP32 results, and {contract.name} is {contract.precision}; give the model"
+        )
 
     name = args.name or contract.name
     stem = _UNSAFE.sub("_", f"{name}.{wanted}")
     path = args.output / f"{stem}.onnx"
-    is_input = path.exists() and Path(args.model).exists() and path.samefile(args.model)
+    is_input = path.exists() and any(Path(model).exists() and path.samefile(model) for model in args.model)
     if is_input and not (
-        report.is_step_graph(read_model(path)) and (name, wanted) == (contract.name, contract.precision)
+        not parts.route
+        and report.is_step_graph(read_model(path))
+        and (name, wanted) == (contract.name, contract.precision)
     ):
         raise BweError(f"{path} is the input, and would be overwritten; choose another folder with -o")
     source_origin = replace(origin.trace(args.model, source, args.output), name=name)
@@ -108,7 +114,7 @@ def _export(args: argparse.Namespace) -> None:
     target = TARGETS[args.target] if args.target else ANY_ENGINE
     target.check(source, args.output, source_origin)
 
-    graph = conversion.convert(source, wanted, calibration=args.calibration, calibration_data=args.calibration_data)
+    graph = parts.converted(wanted, args.calibration or (), args.calibration_data) if args.precision else source
     named = replace(Contract.of(graph), name=name).to_json()
     set_model_props(graph, report.metadata(graph) | {METADATA_KEY: named, origin.KEY: source_origin.to_json()})
     print(*report.describe(graph), *conversion.describe(graph), sep="\n", flush=True)

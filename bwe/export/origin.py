@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -60,9 +61,17 @@ class Origin:
             raise _taken(path)
 
 
-def trace(model: str, step: onnx.ModelProto, folder: Path) -> Origin:
-    """The origin of `step`, the step graph of `model`, on its way into `folder`."""
-    known, source = Origin.of(step), sources.find(model)
+def trace(models: Sequence[str], step: onnx.ModelProto, folder: Path) -> Origin:
+    """The origin of `step`, the step graph of `models`, on its way into `folder`."""
+    first, *others = origins = [_traced(model, Origin.of(step), folder) for model in models]
+    if not others:
+        return first
+    place, content = (json.dumps([getattr(each, key) for each in origins]).encode() for key in ("place", "content"))
+    return replace(first, place=digest(place), content=digest(content))
+
+
+def _traced(model: str, known: Origin, folder: Path) -> Origin:
+    source = sources.find(model)
     path = Path(os.path.relpath(Path(model).resolve(), folder.resolve()))
     # A step graph's own place was measured from its folder, and means nothing from another.
     if known.place in sources.BUNDLED or (known.place and path.parent == Path()):

@@ -11,11 +11,15 @@ import onnx
 import pytest
 from polygraphy.json import load_json
 
+import bwe
+from bwe.calibration.sensitivity import calibrate
 from bwe.cli.export import main
 from bwe.runtime.tensorrt import NoTensorRTError, plan_contract
 from bwe.targets import tensorrt
 from tests.calibration.graphs import small_model, write_recordings
 from tests.export.graphs import Builder, contract
+from tests.runtime.graphs import noise
+from tests.speech import snr_db
 
 
 @pytest.fixture
@@ -177,3 +181,38 @@ def test_a_refusal_is_one_line_and_writes_nothing(theirs, tmp_path, capsys, argu
     (line,) = capsys.readouterr().err.splitlines()
     assert words in line
     assert names(tmp_path) == ["empty.onnx", "my model.onnx", "text.onnx"]
+
+
+def test_models_and_rates_become_one_graph_in_the_order_given(theirs, step_file, capsys):
+    models = [*theirs[:2], "--model", step_file().name, "--target", "onnx"]
+    rates = ["--input-rate", "8000", "--output-rate", "48000"]
+    assert main([*models, *rates, "--hop", "160"]) == 0
+    assert "hop: 160 steps (20 ms) of 'audio'" in capsys.readouterr().out
+    assert main([*theirs, *rates[:2], "--target", "onnx"]) == 0
+    whole = bwe.load("my model+repeater_8000to48000_hop160.fp32.onnx", "onnx")
+    loaded = bwe.load(["my model.fp32.onnx", "repeater.onnx"], "onnx", output_rate=48000)
+    assert whole.delay_samples == loaded.delay_samples
+    assert snr_db(loaded.extend(noise(999)), whole.extend(noise(999))) > 110
+
+    assert main([*models, *rates, "--name", "call"]) == main([*models, *rates, "--name", "call"]) == 0
+    assert main([*models[2:], *models[:2], "--name", "call"]) == 1
+    assert main([*models, *rates, "--hop", "100"]) == 1
+    assert main(["--model", "call.fp32.onnx", "--output-rate", "8000", "--name", "call"]) == 1
+    refusals = capsys.readouterr().err
+    assert all(text in refusals for text in ("holds another model", "nearest that works is 80", "is the input"))
+
+
+def test_each_model_of_a_path_takes_its_own_calibration(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for seed, name in enumerate(("first", "second")):
+        onnx.save(small_model(seed=seed, weights=name), f"{name}.onnx")
+        calibrate(onnx.load(f"{name}.onnx"), write_recordings(tmp_path), seconds=1).save(Path(f"{name}.json"))
+    command = ["--model", "first.onnx", "--model", "second.onnx", "--precision", "int8", "--target", "onnx"]
+    assert main([*command, "--output-rate", "48000", "--calibration", "first.json"]) == 1
+    assert "come with none" in capsys.readouterr().err
+    assert (
+        main([*command, "--output-rate", "48000", "--calibration", "first.json", "--calibration", "second.json"]) == 0
+    )
+    assert capsys.readouterr().out.count("small: int8 against FP32") == 2
+    (written,) = tmp_path.glob("*.int8.onnx")
+    assert bwe.load(written, "onnx").extend(noise(160)).shape == (480,)

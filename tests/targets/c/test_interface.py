@@ -7,9 +7,12 @@ import re
 import numpy as np
 import pytest
 
+import bwe
+from bwe.export.pipeline import step_graph
 from bwe.targets.c.interface import Interface
 from bwe.targets.c.library import link_shared, native_target
 from bwe.targets.c.target import CPUS
+from tests.speech import speech
 from tests.targets.c.graphs import Builder, assert_close
 from tests.targets.hosting import echo, noise, processed, stepped
 
@@ -94,6 +97,20 @@ def test_the_16_bit_step_rounds_and_saturates(equal):
     assert_rounds_to(output, stepped(equal.model, audio / np.float32(32768), 2))
     assert min((output == 32767).sum(), (output == -32768).sum(), (np.abs(output // 2) < 8000).sum()) > 100
     assert not equal.step_int16(audio, np.nan).any()
+
+
+def test_a_telephone_frame_becomes_a_full_band_one_as_in_python(tmp_path):
+    rates, audio = {"input_rate": 8000, "output_rate": 48000}, as_int16(speech(8000, 1))
+    library, model = Library(step_graph("fullband", **rates), tmp_path), bwe.load("fullband", "onnx", **rates)
+    assert [library.facts[name] for name in ("INPUT_SIZE", "OUTPUT_SIZE", "OUTPUT_DELAY")] == [
+        80,
+        480,
+        model.delay_samples,
+    ]
+    expected = model.extend(audio)
+    for output, delay in ((library.step_int16(audio), "OUTPUT_DELAY"), (library.process(audio), "PROCESS_DELAY")):
+        assert len(output) == 48000
+        assert_rounds_to(output[library.facts[delay] :], expected[: -library.facts[delay]])
 
 
 def test_process_works_in_place(equal):

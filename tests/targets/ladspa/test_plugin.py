@@ -9,13 +9,16 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 import soundfile
+from onnx import helper
 
+import bwe
 from bwe import audio
 from bwe.cli.export import main
+from bwe.contract import METADATA_KEY, Contract, Signal
 from bwe.errors import BweError
 from bwe.export.pipeline import step_graph
 from bwe.targets.ladspa import write_plugin
-from tests.targets.c.graphs import assert_close, speech_like
+from tests.targets.c.graphs import Builder, assert_close, speech_like
 from tests.targets.hosting import echo, noise, processed, run, stepped
 
 
@@ -90,10 +93,24 @@ def test_gstreamer_gets_the_steps_at_any_block_size(plugin, block, tmp_path):
 
 
 @pytest.mark.full
-def test_fullband_in_ffmpeg_equals_its_steps(fullband, tmp_path):
-    speech = audio.read(audio.SAMPLE, 48000)[0][:96000, 0]
-    output = through_ffmpeg(fullband, speech, tmp_path, ":latency=1:c=c0=-3")
-    assert_close(output - speech, stepped(step_graph("fullband"), speech, -3) - speech, 60)
+@pytest.mark.parametrize("rate", [48000, 44100])
+def test_fullband_in_ffmpeg_adds_what_it_adds_in_python(fullband, rate, tmp_path):
+    speech = audio.read(audio.SAMPLE, rate)[0][:96001, 0]
+    output = through_ffmpeg(fullband, speech, tmp_path, ":latency=1:c=c0=-3", rate)
+    expected = bwe.load("fullband", input_rate=rate, output_rate=rate).extend(speech, added_db=-3)
+    assert_close(output - speech, expected - speech, 60)
+
+
+def test_44100_is_served_with_each_port_in_its_place(tmp_path):
+    b = Builder()
+    level, given = b.input(1, 1, name="level"), b.input(1, 1, 240, name="audio")
+    b.output(b.Mul(given, level), "audio_out")
+    model, signal = b.model(), Signal(2, 240, rate=48000)
+    contract = Contract({"level": Signal(None, 0), "audio": signal}, {"audio_out": signal}, "gain")
+    helper.set_model_props(model, {METADATA_KEY: contract.to_json()})
+    tone = np.sin(np.arange(4410) / 3, dtype=np.float32) * np.hanning(4410).astype(np.float32)
+    output = through_ffmpeg(write_plugin(model, tmp_path), tone, tmp_path, ":latency=1:c=c0=0.5", 44100)
+    assert_close(output, tone / 2, 40)
 
 
 PRIVATE_PIPEWIRE = """

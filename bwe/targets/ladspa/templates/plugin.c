@@ -46,10 +46,10 @@ enum { LATENCY = @signals@, PORT_COUNT };
 
 /* The model, compiled once for each rate. */
 #define VARIANTS(EACH) @variants@
-#define ADAPT(prefix, PREFIX)                                                                 \
+#define ADAPT(prefix, PREFIX, ...)                                                              \
   static void *start_##prefix(void *memory) { return prefix##_create(memory, PREFIX##_BYTES); } \
-  static void run_##prefix(void *stream, float *const *ports, size_t count) { prefix##_process(stream, @port_arguments@, count); }
-#define LIST(prefix, PREFIX) {PREFIX##_OUTPUT_RATE, PREFIX##_PROCESS_DELAY, PREFIX##_BYTES, start_##prefix, run_##prefix},
+  static void run_##prefix(void *stream, float *const *ports, size_t count) { prefix##_process(stream, __VA_ARGS__, count); }
+#define LIST(prefix, PREFIX, ...) {PREFIX##_OUTPUT_RATE, PREFIX##_PROCESS_DELAY, PREFIX##_BYTES, start_##prefix, run_##prefix},
 VARIANTS(ADAPT)
 static const struct variant {
   unsigned long rate;

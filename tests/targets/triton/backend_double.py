@@ -23,6 +23,10 @@ class Tensor:
         assert isinstance(array, np.ndarray)
         self.name, self.as_numpy = lambda: name, array.copy
 
+    @classmethod
+    def from_dlpack(cls, name, array):
+        return cls(name, np.from_dlpack(array))
+
 
 @dataclass
 class TritonError:

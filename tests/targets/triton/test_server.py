@@ -24,22 +24,25 @@ from tests.test_docs import ROOT, blocks
 
 pytestmark = pytest.mark.full
 
-CALLS, IDLE_SECONDS = 32, 2
+CALLS, IDLE_SECONDS = 32, 3
 LOOPBACK = {"0100007F", "0000000000000000FFFF00000100007F"}  # 127.0.0.1, as the kernel lists it for IPv4 and IPv6
 
 
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
     folder = tmp_path_factory.mktemp("repository")
-    write_repository(step_graph("fullband"), folder, slots=8)
+    write_repository(step_graph("fullband"), folder, slots=CALLS)
     write_repository(step_graph("ubgan_guided"), folder, slots=CALLS)
     write_repository(mixer(4), folder, "onnx")
-    # Settings of one's own, kept as the manual advises. The mixer's 8 slots are in two processes.
-    for config in folder.glob("*/config.pbtxt"):
-        text = re.sub(r"(idle_microseconds:) \d+", rf"\1 {IDLE_SECONDS * 10**6}", config.read_text())
-        (config.parent / "configs").mkdir()
-        instances = 2 if config.parent.name == "mixer" else 1
-        (config.parent / "configs/mine.pbtxt").write_text(text.replace("count: 1", f"count: {instances}"))
+    # Settings of one's own, kept as the manual advises.
+    for name, seconds, instances in (
+        ("fullband", IDLE_SECONDS, 1),
+        ("ubgan_guided", IDLE_SECONDS, 1),
+        ("mixer", 60, 2),
+    ):
+        text = re.sub(r"(idle_microseconds:) \d+", rf"\1 {seconds}000000", (folder / name / "config.pbtxt").read_text())
+        (folder / name / "configs").mkdir()
+        (folder / name / "configs/mine.pbtxt").write_text(text.replace("count: 1", f"count: {instances}"))
     return folder
 
 
@@ -88,46 +91,53 @@ def alone(repository, tmp_path):
     return lambda name: bwe.load(tmp_path / "mixer.onnx" if name == "mixer" else repository / name / "1/step.onnx")
 
 
-@pytest.mark.parametrize("name", ["fullband", "ubgan_guided", "mixer"])
-def test_interleaved_calls_that_start_end_and_time_out_equal_their_solo_runs(name, server, alone):
-    """Every third call is dropped. Those are more than 8 slots can hold, so some must pass on a slot by timing out."""
-    rng, model, calls = np.random.default_rng(0), alone(name), []
-    for call in range(1, CALLS + 1):
-        hops, requests = hops_of(name, rng, rng.integers(10, 30)), []
-        for index, inputs in enumerate(hops):
-            level = rng.uniform(-20, 6, (1, 1)).astype("f4") if model.has_added_db and rng.random() < 0.15 else None
-            as_input = level is not None and call % 2
-            requests.append(
-                request(
-                    call,
-                    inputs | ({"added_db": level} if as_input else {}),
-                    start=index == 0 or (call % 8 == 0 and index == 5),  # a few start again without ending
-                    end=index == len(hops) - 1 and call % 3 > 0,
-                    pause=rng.uniform(0, 0.02 if index else 0.3),
-                    parameters=None if as_input or level is None else {"added_db": level.item()},
-                )
-            )
-        calls.append(requests)
-    calls[2].append(request(3, calls[2][0]["inputs"], pause=2 * IDLE_SECONDS))
-    answers = ask(server, name, calls)
-    calls[2].pop()
-    assert "must specify the START flag" in answers[2].pop()
-    for requests, answered in zip(calls, answers, strict=True):
-        assert_solo(model, requests, answered)
+def random_call(call, name, rng, *, end=True):
+    """It changes its level now and then, by parameter or by input. A few start again without ending."""
+    hops, requests = hops_of(name, rng, rng.integers(8, 20)), []
+    for index, inputs in enumerate(hops):
+        level = {"added_db": rng.uniform(-20, 6)} if name != "ubgan_guided" and rng.random() < 0.15 else {}
+        if call % 2:
+            inputs, level = inputs | {key: np.array([[value]], "f4") for key, value in level.items()}, {}
+        flags = {"start": index == 0 or (call % 8 == 0 and index == 5), "end": end and index == len(hops) - 1}
+        requests.append(request(call, inputs, **flags, pause=rng.uniform(0, 0.05), parameters=level))
+    return requests
+
+
+@pytest.mark.parametrize("name", ["fullband", "ubgan_guided"])
+def test_interleaved_calls_that_start_end_time_out_and_reuse_slots_equal_their_solo_runs(name, server, alone):
+    """As many lines as slots, with three calls each. On every other line the second call falls silent and times out."""
+    rng, lines = np.random.default_rng(0), []
+    for line in range(1, CALLS + 1):
+        first, second = random_call(line, name, rng), random_call(100 + line, name, rng, end=line % 2 == 0)
+        too_late = request(100 + line, second[0]["inputs"], pause=2 * IDLE_SECONDS)
+        lines.append([*first, *second, too_late, *random_call(200 + line, name, rng)])
+    model = alone(name)
+    for requests, answers in zip(lines, ask(server, name, lines), strict=True):
+        (late,) = [index for index, sent in enumerate(requests) if sent["pause"] > IDLE_SECONDS]
+        del requests[late]
+        assert "must specify the START flag" in answers.pop(late)
+        assert_solo(model, requests, answers)
+
+
+def test_calls_wait_for_the_slots_of_two_instances(server, alone):
+    rng, model = np.random.default_rng(0), alone("mixer")
+    calls = [random_call(call, "mixer", rng) for call in range(1, CALLS + 1)]
+    for requests, answers in zip(calls, ask(server, "mixer", calls), strict=True):
+        assert_solo(model, requests, answers)
 
 
 def test_bad_requests_fail_alone_and_the_call_goes_on(server, alone):
     rng = np.random.default_rng(1)
     calls = [
-        [request(100 + call, x, start=i == 0, end=i == 19) for i, x in enumerate(hops_of("fullband", rng, 20))]
+        [request(500 + call, x, start=i == 0, end=i == 19) for i, x in enumerate(hops_of("fullband", rng, 20))]
         for call in range(4)
     ]
     good = calls[0][0]["inputs"]
     bad = {
-        "audio holds NaN": request(100, {"audio": good["audio"] * np.nan}),
-        "unexpected shape": request(100, {"audio": good["audio"][..., 1:]}),
-        "from -100 to 20": request(100, good, parameters={"added_db": 30}),
-        "must be a number": request(100, good, parameters={"added_db": "loud"}),
+        "audio holds NaN": request(500, {"audio": good["audio"] * np.nan}),
+        "unexpected shape": request(500, {"audio": good["audio"][..., 1:]}),
+        "from -100 to 20": request(500, good, parameters={"added_db": 30}),
+        "must be a number": request(500, good, parameters={"added_db": "loud"}),
     }
     answers = ask(server, "fullband", [[*calls[0][:9], *bad.values(), *calls[0][9:]], *calls[1:]])
     for message in bad:
@@ -149,9 +159,8 @@ def test_the_manuals_client_gives_the_whole_signal(server, tmp_path):
 @pytest.mark.skipif(np.__version__.startswith("1."), reason="needs an environment with NumPy 2")
 def test_a_numpy_that_the_server_cannot_use_is_named(tmp_path):
     write_repository(mixer(), tmp_path, "onnx")
-    with triton_server.serving(tmp_path, python=Path(sys.executable)) as server:
-        ((answer,),) = ask(server, "mixer", [[request(1, mixer_hop(np.random.default_rng(0)), start=True, end=True)]])
-    assert "pip install 'numpy<2'" in answer
+    with pytest.raises(RuntimeError, match="'numpy<2'"), triton_server.serving(tmp_path, python=Path(sys.executable)):
+        pass
 
 
 def test_the_server_listens_on_the_loopback_address_alone(server):

@@ -20,6 +20,7 @@ class TritonPythonModel:
     """
 
     def initialize(self, args: dict[str, str]) -> None:
+        _check_numpy()
         config = json.loads(args["model_config"])
         if "direct" not in config.get("sequence_batching", {}):
             raise triton.TritonModelException("calls keep their slots only with sequence_batching { direct {} }")
@@ -47,7 +48,7 @@ class TritonPythonModel:
                     values[slot] = 0
             try:
                 for name, rows in self.inputs.items():
-                    given = _values(tensors[name]) if name in tensors else self._control(name, slot, request)
+                    given = tensors[name].as_numpy() if name in tensors else self._control(name, slot, request)
                     rows[slot] = given.reshape(rows.shape[1:])
                 ready.append(slot)
             except bwe.BweError as error:
@@ -96,12 +97,11 @@ class TritonPythonModel:
         self.model.close()
 
 
-def _values(tensor: Any) -> np.ndarray:
-    """Under NumPy 2, a Triton built for NumPy 1 repeats a tensor's first value, and answers with empty ones."""
-    array = tensor.as_numpy()
-    if not array.flags.c_contiguous:
-        raise bwe.BweError(f"this Triton loses data with NumPy {np.__version__}; on the server, pip install 'numpy<2'")
-    return array
+def _check_numpy() -> None:
+    """Under NumPy 2, a Triton built for NumPy 1 silently repeats a tensor's first value, and sends empty answers."""
+    probe = np.arange(2, dtype=np.float32)
+    if not np.__version__.startswith("1.") and (triton.Tensor.from_dlpack("probe", probe).as_numpy() != probe).any():
+        raise triton.TritonModelException(f"this Triton loses data with NumPy {np.__version__}; pip install 'numpy<2'")
 
 
 def _refusal(error: bwe.BweError) -> Any:

@@ -6,6 +6,7 @@ Every build gets these rewrites, so one that passes with TensorRT for RTX has tr
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import partial, reduce
 
 import numpy as np
@@ -123,20 +124,27 @@ def _einsum(graph: Graph, node: Node) -> str | None:
 @RULES.register("LayerNormalization")
 def _layer_norm(graph: Graph, node: Node) -> str | None:
     """It sets a precision on the layer, which a strongly typed network does not allow."""
-    dtype, shape = graph.types[node.inputs[0]]
+    shape = graph.shape(node.inputs[0])
     if len(node.outputs) > 1:
         return None
     axes = range(node.attrs.get("axis", -1) % len(shape), len(shape))
+    return normalised(graph, node, node.inputs[0], axes, node.inputs[1:])
+
+
+def normalised(graph: Graph, norm: Node, source: str, axes: Sequence[int], affine: Sequence[str]) -> str:
+    """What the LayerNormalization `norm` makes of `source` over these `axes`, with this scale and any bias."""
+    dtype, shape = graph.types[norm.inputs[0]]
+    count = np.float32(math.prod(shape[norm.attrs.get("axis", -1) :]))
 
     def mean(name: str) -> str:
-        return graph.add("Div", graph.add("ReduceSum", name, axes), np.float32(math.prod(shape[axes[0] :])))
+        return graph.add("Div", graph.add("ReduceSum", name, axes), count)
 
-    source = graph.cast(node.inputs[0], _FLOAT)
+    source = graph.cast(source, _FLOAT)
     centred = graph.add("Sub", source, mean(source))
-    variance = graph.add("Add", mean(graph.add("Mul", centred, centred)), np.float32(node.attrs.get("epsilon", 1e-5)))
+    variance = graph.add("Add", mean(graph.add("Mul", centred, centred)), np.float32(norm.attrs.get("epsilon", 1e-5)))
     normal = graph.add("Div", centred, graph.add("Sqrt", variance))
-    result = graph.add("Mul", normal if dtype == _FLOAT else graph.cast(normal, dtype), node.inputs[1])
-    return graph.add("Add", result, node.inputs[2]) if node.input(2) else result
+    result = graph.add("Mul", normal if dtype == _FLOAT else graph.cast(normal, dtype), affine[0])
+    return graph.add("Add", result, affine[1]) if affine[1:] else result
 
 
 def _windows(graph: Graph, node: Node, source: str, fill: float) -> list[str]:

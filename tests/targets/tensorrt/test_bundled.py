@@ -6,14 +6,17 @@ import math
 import pytest
 
 from bwe.calibration.conversion import PRECISIONS, convert
+from bwe.calibration.feeds import Feeder
 from bwe.calibration.layers import find_layers
 from bwe.calibration.record import bundled_for
+from bwe.calibration.streaming import Reference
 from bwe.contract import Contract
 from bwe.export.pipeline import source_graph
 from bwe.graph.editable import Graph
 from bwe.runtime.tensorrt import plan_contract
 from bwe.store.sources import BUNDLED
 from bwe.targets.tensorrt import build_engine
+from bwe.targets.tensorrt.adaptation import adapt
 from tests.runtime.gpu_double import remove_gpu
 
 source = functools.cache(source_graph)
@@ -48,14 +51,27 @@ def test_every_model_builds_at_every_precision(name, precision):
 
 
 @pytest.mark.parametrize(
-    ("name", "ratio"),
+    ("name", "most", "ratio"),
     [
-        full_but(("ubgan_blind", 0.6))(*case)
-        for case in [("ubgan_blind", 0.6), ("ubgan_guided", 0.6), ("streamwsr_8k", 1)]
+        ("ubgan_blind", 120, 0.5),
+        *(
+            pytest.param(*case, marks=pytest.mark.full)
+            for case in [("ubgan_guided", 120, 0.5), ("streamwsr_8k", 120, 1)]
+        ),
     ],
 )
-def test_the_fp16_engine_has_fewer_layers_than_the_plain_exports(name, ratio):
-    assert 0 < len(engine(name, "fp16").layers) <= ratio * len(engine(name, "fp16", optimize=False).layers)
+def test_the_fp16_engine_has_few_layers_and_fewer_than_the_plain_exports(name, most, ratio):
+    assert 0 < len(engine(name, "fp16").layers) <= min(most, ratio * len(engine(name, "fp16", optimize=False).layers))
+
+
+@pytest.mark.parametrize(
+    ("name", "precision"), [full_but(("fullband", "fp32"))(name, p) for name in BUNDLED for p in ("fp32", "fp16")]
+)
+def test_the_graph_that_tensorrt_is_given_keeps_the_samples(name, precision):
+    expected = Reference.of(source(name), Feeder(source(name)).probes())
+    graph = convert(source(name), precision)
+    before, after = (expected.error_of_graph(x).snr_db for x in (graph, adapt(graph, optimize=True)))
+    assert after > min(before - 2, 80)
 
 
 @pytest.mark.parametrize("name", [full_but(("ubgan_blind",), ("streamwsr_8k",))(name) for name in BUNDLED])

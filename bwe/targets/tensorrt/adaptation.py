@@ -61,11 +61,11 @@ def _convolution(graph: Graph, node: Node) -> str | None:
         return None
     weights, groups = graph.constants[node.inputs[1]].astype(np.float32), node.attrs.get("group", 1)
     outputs, inputs, *kernel = weights.shape
-    depthwise = inputs == 1 and (groups > 1 or outputs == 1)
     shape = graph.shape(node.outputs[0])
     if _deals_out_steps(graph, node):
         rows = graph.add("Reshape", graph.slice(node.inputs[0], -1, 0, shape[-1] * outputs), [shape[0], -1, outputs])
         return graph.add("Reshape", graph.add("Transpose", rows, perm=[0, 2, 1]), shape)
+    depthwise = inputs == 1 and (groups > 1 or outputs == 1)
     # Not a dense kernel of several taps, nor one step alone: spelt out, either can hang TensorRT's compiler.
     pointwise = groups == math.prod(kernel) == 1 and math.prod(shape[2:]) > 1
     small = math.prod(shape) * inputs <= MOST_MULTIPLY_ADDS

@@ -56,7 +56,7 @@ def test_every_model_builds_at_every_precision(name, precision):
         ("ubgan_blind", 120, 0.5),
         *(
             pytest.param(*case, marks=pytest.mark.full)
-            for case in [("ubgan_guided", 120, 0.5), ("streamwsr_8k", 120, 1)]
+            for case in [("ubgan_guided", 120, 0.5), ("streamwsr_8k", 120, 1), ("fullband", 40, 1)]
         ),
     ],
 )

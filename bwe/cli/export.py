@@ -32,6 +32,8 @@ def _name(text: str) -> str:
 
 
 def _parser() -> argparse.ArgumentParser:
+    from bwe.loading import BACKENDS
+
     parser = make_parser(
         "bwe-export",
         "Write a model's step graph, which advances a stream by one hop, and build it for a target.",
@@ -49,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--input-rate", type=int, metavar="HZ", help="resample from this rate; for an offline file, its own rate")
     add("--output-rate", type=int, metavar="HZ", help="resample to this rate")
     add("--hop", type=int, metavar="N", help="steps of the first time input a call (default: the fewest possible)")
-    add("--streams", type=int, default=1, metavar="N", help="independent streams in one call (default: 1)")
+    add("--streams", type=int, metavar="N", help="independent streams in one call (default: 1; for Triton, 64)")
     add("--no-optimize", action="store_true", help="the plain export: one Concat and one Slice a cache, then onnxsim")
     add("--name", type=_name, help="what the files, and a C library's symbols, are called (default: the model's name)")
     add("-o", "--output", type=Path, default=Path(), metavar="DIR", help="where to write (default: here)")
@@ -66,6 +68,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--compute-capability", nargs="+", default=(), metavar="X.Y", help="the GPUs that an RTX engine is for")
     add("--polygraphy", action="store_true", help="also write inputs and FP32 outputs for `polygraphy run`")
     add("--cpu", choices=("neon", "avx2", "avx512"), default="neon", help="what --target c tunes for (default: neon)")
+    add("--backend", choices=BACKENDS, default="auto", help="what --target triton runs on (default: native, else onnx)")
     return parser
 
 
@@ -79,10 +82,11 @@ def _export(args: argparse.Namespace) -> None:
 
     if args.output.exists() and not args.output.is_dir():
         raise BweError(f"{args.output} is a file; -o takes a folder")
+    target = TARGETS[args.target] if args.target else ANY_ENGINE
     parts = pipeline.export_parts(
         args.model,
         hop=args.hop,
-        streams=args.streams,
+        streams=target.streams(args),
         optimize=not args.no_optimize,
         attention_window=args.attention_window,
         input_rate=args.input_rate,
@@ -111,7 +115,6 @@ def _export(args: argparse.Namespace) -> None:
     source_origin = replace(origin.trace(args.model, source, args.output), name=name)
     if not is_input:
         origin.check_files(source_origin, path)
-    target = TARGETS[args.target] if args.target else ANY_ENGINE
     target.check(source, args.output, source_origin)
 
     graph = parts.converted(wanted, args.calibration or (), args.calibration_data) if args.precision else source

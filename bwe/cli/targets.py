@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -30,11 +30,15 @@ class Export:
 
 @dataclass(frozen=True)
 class ExportTarget:
-    """`check(source, folder, origin)` may refuse before anything is written; `build` follows the step graph."""
+    """`check(source, folder, origin)` may refuse before anything is written; `build` follows the step graph.
+
+    `streams(args)` is the number of streams to export the graph with.
+    """
 
     makes: str
     build: Callable[[Export], None] = lambda export: None
     check: Callable[[ModelProto, Path, Origin], None] = lambda source, folder, origin: None
+    streams: Callable[[argparse.Namespace], int] = lambda args: 1 if args.streams is None else args.streams
 
 
 def write_file(path: Path, content: bytes) -> None:
@@ -78,6 +82,12 @@ def _build_engine(export: Export) -> None:
     write_file(export.path.with_suffix(".plan"), engine.plan)
 
 
+def _served_streams(args: argparse.Namespace) -> int:
+    from bwe.targets.triton import graph_streams
+
+    return graph_streams(args.model, args.backend, args.streams)
+
+
 ANY_ENGINE = ExportTarget("an engine, with whichever TensorRT is installed", _build_engine)
 TARGETS = {
     "onnx": ExportTarget("nothing"),
@@ -86,4 +96,7 @@ TARGETS = {
     "c": _files("a CMake project", "c", "project", "cpu"),
     "ladspa": _files("an audio plugin", "ladspa", "plugin"),
     "wasm": _files("WebAssembly, with a worklet and a page", "wasm", "site"),
+    "triton": replace(
+        _files("a Triton model repository", "triton", "repository", "backend", "streams"), streams=_served_streams
+    ),
 }

@@ -1,5 +1,5 @@
 """Writes model repositories for Triton Inference Server."""
 
-from bwe.targets.triton.repository import Served, check_folder, graph_streams, write_repository
+from bwe.targets.triton.repository import Served, check_repository, graph_streams, write_repository
 
-__all__ = ["Served", "check_folder", "graph_streams", "write_repository"]
+__all__ = ["Served", "check_repository", "graph_streams", "write_repository"]

@@ -7,6 +7,7 @@ Python backend accepts a configuration with Triton's own implicit state and then
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,15 +43,20 @@ class Served:
         return [f"Triton model {self.folder.name}, for {self.slots} calls at once: {self.folder / _CONFIG}"]
 
 
-def graph_streams(model: str, backend: str, slots: int | None) -> int:
-    """The streams to export `model` with. Generated C batches a graph of one, and the other backends one of all."""
-    slots = _checked(DEFAULT_SLOTS if slots is None else slots)
-    if backend in ("auto", "native") or (not sources.find(model) and is_step_graph(read_model(model))):
-        return 1
-    return slots
+def graph_streams(models: Sequence[str], backend: str, slots: int | None) -> int:
+    """The streams to export `models` with. Generated C batches a graph of one, and the other backends one of all.
+
+    A step graph keeps its own.
+    """
+    wanted = _checked(DEFAULT_SLOTS if slots is None else slots)
+    for graph in (read_model(model) for model in models if not sources.find(model)):
+        if is_step_graph(graph):
+            own = Contract.of(graph).streams
+            return (slots or own) if own > 1 else 1  # the export refuses any other number than its own
+    return 1 if backend in ("auto", "native") else wanted
 
 
-def check_folder(directory: Path, source: origin.Origin) -> None:
+def check_repository(graph: onnx.ModelProto, directory: Path, source: origin.Origin) -> None:
     """Refuse to write a model whose folder in `directory` holds another, or files of somebody else's."""
     folder = _folder(directory, source.name)
     for path in (folder / _CONFIG, folder / _SCRIPT):
@@ -70,7 +76,7 @@ def write_repository(
         raise BweError(f"{contract.name} was exported for {contract.streams} streams, not {slots}")
     if slots is None:
         slots = contract.streams if contract.streams > 1 else DEFAULT_SLOTS
-    check_folder(directory, origin.Origin.of(graph))
+    check_repository(graph, directory, origin.Origin.of(graph))
     folder = _folder(directory, contract.name)
     contents = {
         _GRAPH: graph.SerializeToString(),

@@ -6,12 +6,13 @@ import pytest
 from numpy.testing import assert_allclose
 
 import bwe
+from bwe.cli.export import main
 from bwe.contract import Contract
 from bwe.runtime.model import Model
 from bwe.runtime.onnx import OnnxBackend
-from bwe.targets.triton import graph_streams, write_repository
+from bwe.targets.triton import write_repository
+from tests.export.graphs import Builder
 from tests.runtime.gpu_double import Gpu
-from tests.runtime.graphs import repeater
 from tests.targets.triton.backend_double import START, Instance, read_config
 from tests.targets.triton.graphs import ODD, mixer, mixer_hop
 
@@ -124,8 +125,28 @@ def test_impossible_slots_are_refused_before_anything_is_written(streams, slots,
     assert not list(tmp_path.iterdir())
 
 
-def test_only_the_backends_that_batch_in_the_graph_get_one_of_many_streams(tmp_path):
-    onnx.save(repeater(), tmp_path / "step.onnx")
-    assert [graph_streams("fullband", backend, 8) for backend in ("auto", "native", "onnx", "tensorrt")] == [1, 1, 8, 8]
-    assert graph_streams("fullband", "tensorrt", None) == 64
-    assert graph_streams(str(tmp_path / "step.onnx"), "tensorrt", 8) == 1
+@pytest.mark.parametrize(
+    ("file", "options", "streams", "slots"),
+    [
+        ("offline", [], 1, 64),
+        ("offline", ["--streams", "1"], 1, 1),
+        ("offline", ["--streams", "3", "--backend", "native"], 1, 3),
+        ("offline", ["--streams", "3", "--backend", "tensorrt"], 3, 3),
+        ("offline", ["--backend", "onnx"], 64, 64),
+        ("one", ["--streams", "3", "--backend", "tensorrt"], 1, 3),
+        ("five", [], 5, 5),
+        ("five", ["--streams", "3"], None, None),
+        ("offline", ["--streams", "1025"], None, None),
+    ],
+)
+def test_the_command_exports_the_streams_that_the_backend_batches(file, options, streams, slots, tmp_path, capsys):
+    b = Builder()
+    offline = b.model(b.Conv(b.input("x", "batch", 1, "time"), b.weights(1, 1, 5), pads=[4, 0]))
+    onnx.save({"offline": offline, "one": mixer(), "five": mixer(5)}[file], model := tmp_path / "in.onnx")
+    status = main(["--model", str(model), "--target", "triton", "--name", "it", "-o", str(tmp_path / "out"), *options])
+    if slots is None:
+        assert status == 1 and not (tmp_path / "out").exists()
+        return
+    assert status == 0 and f"Triton model it, for {slots} calls" in capsys.readouterr().out
+    assert read_config(tmp_path / "out/it")["max_batch_size"] == slots
+    assert Contract.of(onnx.load(tmp_path / "out/it/1/step.onnx")).streams == streams

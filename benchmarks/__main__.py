@@ -25,6 +25,7 @@ def main() -> None:
         "avx2": (["benchmarks.hop", "--peers", "onnxruntime", "openvino", "int8", "--narrow"], avx2),
         "whole": (["benchmarks.whole", *bbwe], {}),
         "web": (["benchmarks.web"], {}),
+        "triton": (["benchmarks.triton"], {}),
         "commands": (["benchmarks.commands"], {}),
     }
     for name in args.sections or sections:

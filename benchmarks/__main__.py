@@ -21,6 +21,7 @@ def main() -> None:
     sections: dict[str, tuple[list[str], dict[str, str]]] = {
         "fullband": (["benchmarks.hop", "fullband", "--peers", "onnxruntime", "openvino"], {}),
         "fullband-whole": (["benchmarks.whole", "fullband", "--seconds", "120", *bbwe], {}),
+        "calls": (["benchmarks.calls"], {}),
         "hop": (["benchmarks.hop"], {}),
         "avx2": (["benchmarks.hop", "--peers", "onnxruntime", "openvino", "int8", "--narrow"], avx2),
         "whole": (["benchmarks.whole", *bbwe], {}),

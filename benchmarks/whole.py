@@ -85,9 +85,10 @@ def against_bbwe(demo: Path, seconds: int = 60) -> list[list[str]]:
             return cpu_seconds() - start
 
     full, wide = bwe.load(sources.DEFAULT), bwe.load(sources.WIDEBAND)
-    chain = bwe.Chain([full], 16000, 48000)
+    call, chain = bwe.load(sources.DEFAULT, input_rate=16000), bwe.Chain([full], 16000, 48000)
     runs = {
         "`fullband`, 48 to 48 kHz": partial(ours, full.stream().step, speech(48000, seconds).reshape(-1, 480)),
+        "`fullband`, 16 to 48 kHz": partial(ours, call.stream().step, signal.reshape(-1, 160)),
         "`fullband` in a `Chain`, 16 to 48 kHz": partial(ours, chain.stream().process, signal.reshape(-1, 320)),
         "`ubgan_blind`, 16 to 32 kHz": partial(ours, wide.stream().step, signal.reshape(-1, 320)),
         "Opus BBWE, 16 to 48 kHz": lambda: bbwe(signal) - bbwe(signal[:0]),

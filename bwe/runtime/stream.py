@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Mapping
 from time import perf_counter_ns
@@ -45,12 +46,14 @@ class Stream:
 
         # All that the short path of `step` touches. It serves one float signal in, with or without a code, and one out.
         self._input = ports.main.buffer
-        self._output = next(iter(ports.outputs.values())).buffer
+        self._output = (output := next(iter(ports.outputs.values()))).buffer
         side = self._timed.get(SIDE_INFO)
         self._code = side if side and side.range and side.buffer.size == 1 else None
         short = len(self._timed) == 1 + bool(self._code) and len(ports.outputs) == 1 and not ports.main.range
         self._short_shape = self._input.shape if short and self._input.dtype == _FLOAT32 else None
         self._safe_energy = min(ports.main.peak**2, 1e30)
+        plain = self._short_shape and not self._code and self._input.ndim == self._output.ndim == 1 and output.axis == 0
+        self._straight_from = output.delay / output.hop if plain else math.inf  # the first hop that is past the delay
 
     def _begin(self) -> None:
         self._hops = 0
@@ -140,7 +143,30 @@ class Stream:
         `side_info` is any number of further codes, or a side-information file. Codes may run ahead of the audio; audio
         waits for codes that are a few hops late.
         """
+        if side_info is None and self._passes_straight(chunk):
+            hops = chunk.reshape(-1, len(self._input))
+            out = np.empty((len(hops), len(self._output)), self._output.dtype)
+            for index in range(len(hops)):
+                start = perf_counter_ns()
+                self._input[...] = hops[index]
+                self._advance()
+                out[index] = self._output
+                self._record(perf_counter_ns() - start)
+            self._hops += len(hops)
+            return out.ravel()
         return self._feed(self._ports.by_name(chunk, side_info), final=False)
+
+    def _passes_straight(self, chunk: Any) -> bool:
+        """Whether this is whole hops of sound audio, with nothing to hold back or drop, as a call's frames are."""
+        return (
+            self._hops >= self._straight_from
+            and not self._holding
+            and type(chunk) is ndarray
+            and chunk.dtype is _FLOAT32
+            and chunk.ndim == 1
+            and not len(chunk) % len(self._input)
+            and bool(vdot(chunk, chunk) < self._safe_energy)
+        )
 
     def flush(self, chunk: Any = _NOTHING, side_info: Any = None) -> Any:
         """Take the last input, if any, and return the rest of the output. The stream can then start a new signal."""

@@ -171,6 +171,7 @@ class ChainStream:
             rate = output_rate
         if rate != chain.output_rate:
             self._stages.append(Resampler(rate, chain.output_rate))
+        self._alone = self._stages == streams[:1]
         self._taken = self._given = 0
 
     @property
@@ -183,9 +184,13 @@ class ChainStream:
         self.streams[-1].added_db = value
 
     def process(self, chunk: Any, side_info: Any = None) -> np.ndarray:
+        if self._alone:
+            return self.streams[0].process(chunk, side_info)
         return self._through("process", chunk, side_info)
 
     def flush(self, chunk: Any = (), side_info: Any = None) -> np.ndarray:
+        if self._alone:
+            return self.streams[0].flush(chunk, side_info)
         tail = self._through("flush", chunk, side_info)
         # Each resampler rounds the length up; the whole is held to the input's duration.
         missing = -(-self._taken * self._chain.output_rate // self._chain.input_rate) - self._given

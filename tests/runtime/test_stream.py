@@ -188,6 +188,19 @@ def test_a_graph_with_several_signals_streams_by_name():
     assert not model.plays_audio
 
 
+@pytest.mark.parametrize("delay", [0, DELAY, HOP, HOP + 1])
+def test_frames_of_whole_hops_equal_the_whole_and_are_checked(delay):
+    stream, audio = running(delay=delay).stream(), noise(12 * HOP)
+    parts = [
+        stream.process(chunk)
+        for chunk in np.split(audio, [HOP, 2 * HOP, 2 * HOP, 5 * HOP, 5 * HOP + 1, 7 * HOP + 1, 8 * HOP])
+    ]
+    with pytest.raises(bwe.BweError, match="NaN"):
+        stream.process(np.full(HOP, np.nan, np.float32))
+    assert stream.stats.hops == 12
+    assert_array_equal(np.concatenate([*parts, stream.flush()]), audio.repeat(2))
+
+
 @pytest.mark.parametrize("wrap", [np.asarray, list], ids=["the short path", "the checked one"])
 def test_step_fills_int16_and_saturates(wrap):
     stream, out = running(delay=HOP).stream(), np.zeros((2 * HOP, 2), np.int16)[:, 0]

@@ -47,6 +47,18 @@ def test_a_resampling_chain_keeps_the_duration_whatever_the_chunks(rate, written
     assert_array_equal(np.concatenate([*map(stream.process, np.array_split(signal, 7)), stream.flush()]), whole)
 
 
+def test_loaded_models_run_as_one_graph_where_they_can(step_file):
+    models = [bwe.load(step_file(f"{rate}.onnx", rate=rate), "onnx") for rate in (8000, 16000)]
+    joined, apart = (bwe.Chain(models, rate, 48000) for rate in (44100, 11025))
+    assert (joined.models, joined.names, len(joined.running), apart.running) == (models, ["repeater"] * 2, 1, models)
+    whole = bwe.load(
+        [step_file(f"{rate}.onnx", rate=rate) for rate in (8000, 16000)], "onnx", input_rate=44100, output_rate=48000
+    )
+    assert_array_equal(joined.stream().flush(noise(999)), whole.extend(noise(999)))
+    assert joined.delay_ms == whole.delay_ms
+    assert apart.delay_ms == pytest.approx(4 + 3 / 8 + 3 / 16 + 1)
+
+
 def test_a_resampling_chain_is_aligned():
     given = (audio.resample(noise(1000), 10000, 44100) * np.hanning(4410)).astype(np.float32)
     expected = audio.resample(audio.resample(given, 44100, 16000).repeat(2), 32000, 44100)
@@ -68,7 +80,8 @@ def test_each_channel_is_widened_alike_by_command_and_function(rate, tmp_path, c
     channels = [audio.resample(audio.read(audio.SAMPLE, low)[0][: 2 * low], low, rate) for low in (8000, 16000)]
     soundfile.write(tmp_path / "in.wav", given := np.hstack(channels).astype(np.float32), rate, "FLOAT")
     assert main([str(tmp_path / "in.wav"), "--added-db", "-3"]) == 0
-    assert "Hz, fullband" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "Hz, fullband" in said and ("resampled to 48000 Hz" in said) == (rate == 8000)
     wide, written = bwe.widen(given, rate, added_db=-3)
     assert (wide.shape, written) == ((2 * written, 2), max(rate, 32000))
     assert_array_equal(audio.read(tmp_path / "in.wide.wav")[0], wide)

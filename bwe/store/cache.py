@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import functools
 import hashlib
+import io
 import json
 import logging
 import math
@@ -13,7 +14,7 @@ import shutil
 import tempfile
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -77,19 +78,24 @@ def checksums(folder: Path, most_bytes: float = math.inf) -> str:
 
     A file of more than `most_bytes` is not read, but known by its size and the time of its last change.
     """
-    found = {}
-    for parent, children, names in os.walk(folder):
-        children[:] = [child for child in children if child != "__pycache__"]
-        for path in filter(Path.is_file, (Path(parent, name) for name in names if name != _MANIFEST)):
-            status = path.stat()
-            mark = _crc(path) if status.st_size <= most_bytes else status.st_mtime_ns
-            found[str(path.relative_to(folder))] = status.st_size, mark
-    return json.dumps(found, sort_keys=True)
+    return json.dumps(dict(_marks(folder, "", most_bytes)), sort_keys=True)
 
 
-def _crc(path: Path) -> int:
+def _marks(folder: Path | str, prefix: str, most_bytes: float) -> Iterator[tuple[str, tuple[int, int]]]:
+    """Every start walks the whole package, where `Path` objects would take longer than the reading."""
+    with os.scandir(folder) as items:
+        for item in items:
+            if item.is_dir(follow_symlinks=False) and item.name != "__pycache__":
+                yield from _marks(item.path, f"{prefix}{item.name}/", most_bytes)
+            elif item.is_file() and item.name != _MANIFEST:
+                status = item.stat()
+                mark = _crc(item.path) if status.st_size <= most_bytes else status.st_mtime_ns
+                yield prefix + item.name, (status.st_size, mark)
+
+
+def _crc(path: str) -> int:
     checksum = 0
-    with path.open("rb") as file:
+    with io.FileIO(path) as file:
         while chunk := file.read(1 << 18):
             checksum = zlib.crc32(chunk, checksum)
     return checksum

@@ -16,6 +16,7 @@ METADATA_KEY = "bwe.stream"
 IN_PLACE_KEY = "bwe.in_place"  # state outputs that may share their input's buffer, as a JSON list
 TAILS_KEY = "bwe.tails"  # state outputs of which only the end is the next input, likewise
 VERSION = 2
+MAX_STEPS = 1 << 24  # of a hop or a delay
 PRECISIONS = ("fp32", "fp16", "int8")
 STATE_IN = "state_in_"
 STATE_OUT = "state_out_"
@@ -81,7 +82,14 @@ class Contract:
                 if version == 1 and fields.get("weights") and SIDE_INFO in fields[side]:  # the name implied these
                     fields[side][SIDE_INFO] |= {"range": [0, 15], "lost": -1, "slack": 8}
                 fields[side] = {name: Signal(**signal) for name, signal in fields[side].items()}
-            return cls(**fields | {"members": [Member(**member) for member in fields.get("members", ())]})
+            contract = cls(**fields | {"members": [Member(**member) for member in fields.get("members", ())]})
+            for signal in (*contract.inputs.values(), *contract.outputs.values()):
+                numbers = signal.axis or 0, signal.hop, signal.delay, signal.rate or 0, signal.slack, contract.streams
+                low, high = signal.range or (0, 0)
+                whole = all(type(number) is int and 0 <= number <= MAX_STEPS for number in numbers)
+                if not (whole and high - low >= 0 and (signal.axis is None or signal.hop)):
+                    raise ValueError(signal)
+            return contract
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise BweError(
                 f"the model's {METADATA_KEY} metadata is damaged; export it again with bwe-export"

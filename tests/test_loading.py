@@ -108,6 +108,7 @@ def offline():
         (with_metadata(lambda fields: fields.update(inputs={})), "metadata"),
         (with_metadata(lambda fields: fields["inputs"]["audio"].update(hop=81)), "metadata"),
         (with_metadata(lambda fields: fields["inputs"]["audio"].update(rate="fast")), "metadata"),
+        (with_metadata(lambda fields: fields["inputs"]["audio"].update(range=["low", "high"])), "metadata"),
         (with_metadata(lambda fields: fields["outputs"]["audio_out"].update(delay=10**12)), "metadata"),
         (with_metadata(lambda fields: fields["inputs"].update(other=fields["inputs"].pop("audio"))), "metadata"),
     ],
@@ -117,6 +118,8 @@ def test_a_damaged_or_mismatched_file_is_refused(tmp_path, backend, content, mes
     (tmp_path / "model.onnx").write_bytes(content)
     with pytest.raises(bwe.BweError, match=message):
         bwe.load(tmp_path / "model.onnx", backend)
+    with pytest.raises(bwe.BweError, match=message):
+        bwe.load(tmp_path / "model.onnx", backend, output_rate=48000)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,8 @@ from bwe.errors import BweError
 from bwe.export.resampler import REACH, Polyphase
 from bwe.graph.editable import Graph, Node, Shape
 from bwe.graph.report import REPORT_KEY, RESAMPLER_SCOPE, Report
-from bwe.runtime.ports import main_signal
+from bwe.graph.states import is_state
+from bwe.runtime.ports import check_shapes, main_signal
 from bwe.runtime.route import Route, ends
 from bwe.store.cache import digest
 
@@ -55,6 +56,8 @@ class _Part:
 
     def __init__(self, step: onnx.ModelProto) -> None:
         self.graph, self.contract = Graph.from_proto(step), Contract.of(step)
+        for signals, names in ((self.contract.inputs, self.graph.inputs), (self.contract.outputs, self.graph.outputs)):
+            check_shapes(signals, {x: self.graph.shape(x) for x in names if not is_state(x)}, self.contract.streams)
         self.input, self.output = main_signal(self.contract.inputs), main_signal(self.contract.outputs)
         self.source, self.result = ends(self.contract)
         audio = {self.input: self.source} | ({self.output: self.result} if self.result.rate else {})

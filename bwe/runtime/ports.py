@@ -11,7 +11,6 @@ from bwe.contract import ADDED_DB, METADATA_KEY, SIDE_INFO, Contract, Signal
 from bwe.errors import BweError
 from bwe.runtime.backend import Session
 
-MAX_STEPS = 1 << 24  # of a hop or a delay
 MAX_AUDIO_PEAK = 1e5  # full scale is 1; far beyond this, powers overflow inside a model
 
 
@@ -88,13 +87,7 @@ class Ports:
 
     def __init__(self, contract: Contract, session: Session, slot: int | None = None) -> None:
         for signals, buffers in ((contract.inputs, session.inputs), (contract.outputs, session.outputs)):
-            for name in signals.keys() | buffers.keys():
-                if (
-                    name not in signals
-                    or name not in buffers
-                    or not _fits(signals[name], buffers[name], contract.streams)
-                ):
-                    raise BweError(f"{name} does not match the graph's {METADATA_KEY} metadata; export the model again")
+            check_shapes(signals, {name: buffer.shape for name, buffer in buffers.items()}, contract.streams)
         rows = ... if slot is None else slice(slot, slot + 1)
         self.inputs = {name: Port(name, signal, session.inputs[name][rows]) for name, signal in contract.inputs.items()}
         self.outputs = {
@@ -125,13 +118,17 @@ class Ports:
                 raise BweError(f"{self._model} needs {name} on every hop{advice}")
 
 
-def _fits(signal: Signal, buffer: np.ndarray, streams: int) -> bool:
-    numbers = signal.axis or 0, signal.hop, signal.delay, signal.rate or 0, signal.slack, streams
-    return (
-        all(type(number) is int and 0 <= number <= MAX_STEPS for number in numbers)
-        and (streams == 1 or buffer.shape[:1] == (streams,))
-        and (signal.axis is None or (signal.hop > 0 and buffer.shape[signal.axis :][:1] == (signal.hop,)))
-    )
+def check_shapes(signals: Mapping[str, Signal], shapes: Mapping[str, tuple[int, ...]], streams: int) -> None:
+    """Refuse a graph whose inputs, or outputs, are not those of its contract."""
+    for name in signals.keys() | shapes.keys():
+        signal, shape = signals.get(name), shapes.get(name)
+        if (
+            signal is None
+            or shape is None
+            or (signal.axis is not None and shape[signal.axis :][:1] != (signal.hop,))
+            or (streams != 1 and shape[:1] != (streams,))
+        ):
+            raise BweError(f"{name} does not match the graph's {METADATA_KEY} metadata; export the model again")
 
 
 def main_signal(signals: Mapping[str, Signal]) -> str:

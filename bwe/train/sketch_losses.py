@@ -82,12 +82,13 @@ def overshoot(pair: Expectation) -> Tensor:
 
 
 def edge_level(pair: Expectation) -> Tensor:
-    """Each crop's power around its cut-off, where losses on logarithms settle for a dip."""
+    """Each crop's power around its cut-off, where losses on logarithms settle for a dip. So a dip costs double."""
     cut_hz = pair.batch.kept_khz.repeat_interleave(2, 1) * (1000 / KEPT_SHARE)
     near = (torch.from_numpy(BANDS_HZ).to(cut_hz) / cut_hz - 1.02).abs() < 0.05
     weight = pair.known * near * pair.relative_level.repeat_interleave(2, 1)
     output, wanted = ((cells * weight).sum((1, 2)) + 1e-12 for cells in (pair.output, pair.wanted))
-    return (output / wanted).log().abs().mean()
+    error = (output / wanted).log()
+    return (error.abs() + (-error).relu()).mean()
 
 
 def band_structure(pair: Expectation) -> Tensor:
@@ -116,10 +117,15 @@ def kept(pair: Expectation) -> Tensor:
 
 
 def pauses(pair: Expectation) -> Tensor:
-    """By how much each crop's quietest hops gain more than `PAUSE_DB` allows."""
+    """By how much each crop's quietest hops gain more than `PAUSE_DB` allows.
+
+    They are those of the target, since a fricative is as quiet as a pause once its band is gone.
+    """
     total = (pair.batch.log_total.exp() * pair.relative_level).mT
-    around = F.avg_pool1d(total, 9, 1, 4, count_include_pad=False)
-    quiet = (around <= around.quantile(0.15, 2, keepdim=True)) & (around < around.amax(2, keepdim=True) / 100)
+    missing = ((pair.wanted - pair.given) * pair.known) @ torch.from_numpy(BAND_SHARES).to(total)
+    whole = total + F.avg_pool1d(missing[:, None], 2) * pair.relative_level.mT
+    around = F.avg_pool1d(whole, 9, 1, 4, count_include_pad=False)
+    quiet = (around <= around.quantile(0.2, 2, keepdim=True)) & (around < around.amax(2, keepdim=True) / 100)
     upper = pair.gains.unflatten(1, (-1, 2)).mean(2) @ _responses()[2][-1].to(total.device)
     added = upper[:, None] * pair.relative_level.mT + F.avg_pool1d(pair.bass.square(), BASS_STEPS)
     added, total = ((power * quiet).sum(2) for power in (added, total))

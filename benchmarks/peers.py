@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from bwe.contract import STATE_IN, STATE_OUT, Contract
+from bwe.contract import Contract, state_pairs
 from bwe.graph.editable import declared
 from bwe.runtime.native import compiler_command
 from bwe.runtime.onnx import inference_session
@@ -34,9 +34,7 @@ class Layout:
             {value.name: np.zeros(*declared(value)[::-1]) for value in values}
             for values in (model.graph.input, model.graph.output)
         )
-        self.states = {
-            name: STATE_OUT + name.removeprefix(STATE_IN) for name in self.inputs if name.startswith(STATE_IN)
-        }
+        self.states = state_pairs(self.inputs)
         self.signals = list(Contract.of(model).outputs)
         position = list(self.outputs).index
         self.state_positions = {name: position(output) for name, output in self.states.items()}

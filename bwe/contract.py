@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING
 
@@ -22,6 +22,25 @@ STATE_IN = "state_in_"
 STATE_OUT = "state_out_"
 SIDE_INFO, ADDED_DB = "side_info", "added_db"  # the inputs that callers may give by keyword
 ADDED_DB_RANGE = (-100, 20)
+
+
+def is_state(name: str) -> bool:
+    return name.startswith((STATE_IN, STATE_OUT))
+
+
+def state_names(key: int | str) -> tuple[str, str]:
+    """The input and the output of one state."""
+    return f"{STATE_IN}{key}", f"{STATE_OUT}{key}"
+
+
+def next_state(name: str) -> str:
+    """The output that becomes the state input `name` on the next hop."""
+    return STATE_OUT + name.removeprefix(STATE_IN)
+
+
+def state_pairs(names: Iterable[str]) -> dict[str, str]:
+    """For each state input among `names`, its output."""
+    return {name: next_state(name) for name in names if name.startswith(STATE_IN)}
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,8 @@ import onnx
 from bwe.calibration.feeds import Feed
 from bwe.calibration.graphs import MOVES
 from bwe.calibration.streaming import Reference, Streamer
-from bwe.contract import Contract
+from bwe.contract import Contract, is_state
 from bwe.graph.editable import Graph, Node
-from bwe.graph.states import is_state
 
 # A measured peak must leave a factor of 16 to FP16's largest and to its smallest normal number.
 LARGEST_PEAK = 2.0**12

@@ -15,12 +15,11 @@ import onnx
 
 from bwe.calibration.conversion import joint_report
 from bwe.calibration.layers import unshare_int8_weights
-from bwe.contract import METADATA_KEY, PRECISIONS, SIDE_INFO, Contract, Signal
+from bwe.contract import METADATA_KEY, PRECISIONS, SIDE_INFO, Contract, Signal, is_state
 from bwe.errors import BweError
 from bwe.export.resampler import REACH, Polyphase
 from bwe.graph.editable import Graph, Node, Shape
 from bwe.graph.report import REPORT_KEY, RESAMPLER_SCOPE, Report
-from bwe.graph.states import is_state
 from bwe.runtime.ports import check_shapes, main_signal
 from bwe.runtime.route import Route, ends
 from bwe.store.cache import digest

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import onnx
 
 from bwe.calibration.conversion import convert, find_calibration
-from bwe.contract import METADATA_KEY, STATE_IN, STATE_OUT, Contract, Signal
+from bwe.contract import METADATA_KEY, Contract, Signal, is_state
 from bwe.errors import BweError
 from bwe.export.check import Agreement, check
 from bwe.export.composition import compose
@@ -82,7 +82,7 @@ def export_stream(
         name = name or type(model).__name__
         model, time_axes = offline_graph(model, example, hop, time_axes or {})
     signals = [value.name for value in (*model.graph.input, *model.graph.output)]
-    if is_step_graph(model) or any(signal.startswith((STATE_IN, STATE_OUT)) for signal in signals):
+    if is_step_graph(model) or any(map(is_state, signals)):
         raise BweError(
             "this graph already has state, so it is a step graph; run it as it is, or export the offline one"
         )

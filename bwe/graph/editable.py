@@ -13,7 +13,7 @@ import onnx
 from numpy.typing import DTypeLike
 from onnx import helper, numpy_helper
 
-from bwe.graph.states import is_state, next_state, state_names
+from bwe.contract import is_state, state_names, state_pairs
 
 # What every TensorRT from JetPack 6 on parses, and the one dialect that the C generator reads.
 OPSET = 17
@@ -166,7 +166,7 @@ class Graph:
 
     def states(self) -> dict[str, str]:
         """Each state's output, by its input."""
-        return {name: next_state(name) for name in self.inputs if is_state(name)}
+        return state_pairs(self.inputs)
 
     def histories(self) -> list[History]:
         return [node for node in self.nodes if isinstance(node, History)]

@@ -8,10 +8,9 @@ from dataclasses import asdict, dataclass
 
 import onnx
 
-from bwe.contract import METADATA_KEY, Contract, Signal
+from bwe.contract import METADATA_KEY, Contract, Signal, is_state
 from bwe.errors import BweError
 from bwe.graph.editable import declared
-from bwe.graph.states import is_state
 
 REPORT_KEY = "bwe.export"
 RESAMPLER_SCOPE = "bwe.resample_"  # in the name of each node of a composed graph's filters

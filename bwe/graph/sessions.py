@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
+from bwe.contract import is_state, next_state
 from bwe.errors import BweError
-from bwe.graph.states import is_state, next_state
 from bwe.runtime.onnx import inference_session, zeros_for
 
 Values = dict[str, np.ndarray]

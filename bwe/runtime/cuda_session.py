@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from bwe.contract import STATE_IN, STATE_OUT, Contract
+from bwe.contract import Contract, next_state, state_pairs
 from bwe.errors import BweError
 from bwe.runtime.cuda import CudaError, Device, Packing, TensorType, array_address, stream_handle
 
@@ -130,7 +130,7 @@ class CudaSession:
         self._bound: dict[str, int] = {}
         self.inputs, self._upload = self._signal_buffers(Packing({name: tensors[name] for name in contract.inputs}))
         self.outputs, self._download = self._signal_buffers(Packing({name: tensors[name] for name in contract.outputs}))
-        self._state = Packing({n.removeprefix(STATE_IN): t for n, t in tensors.items() if n.startswith(STATE_IN)})
+        self._state = Packing({name: tensors[name] for name in state_pairs(tensors)})
         self._sides = [self._allocate(self._state.nbytes) for _ in range(2)]
         self._parked = self._allocate(self._state.nbytes)
         self._call("cuStreamSynchronize", self._stream)  # if binding fails, nothing is freed under queued work
@@ -138,8 +138,8 @@ class CudaSession:
         self._enqueue: list[Callable[[int], None]] = []
         self._owned.callback(self._enqueue.clear)  # bindings go before the memory that they point to
         for read, written in (self._sides, self._sides[::-1]):
-            addresses = {STATE_IN + key: address for key, address in self._state.addresses(read).items()}
-            addresses |= {STATE_OUT + key: address for key, address in self._state.addresses(written).items()}
+            addresses = self._state.addresses(read)
+            addresses |= {next_state(key): address for key, address in self._state.addresses(written).items()}
             self._enqueue.append(self._kernels.bind(self._bound | addresses))
         self._owned.callback(self._call, "cuStreamSynchronize", self._stream)  # and after the work that uses them
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime as ort
 
-from bwe.contract import IN_PLACE_KEY, METADATA_KEY, STATE_IN, STATE_OUT, TAILS_KEY, Contract
+from bwe.contract import IN_PLACE_KEY, METADATA_KEY, TAILS_KEY, Contract, next_state, state_pairs
 from bwe.errors import BweError
 
 
@@ -62,17 +62,17 @@ class OnnxSession:
     ) -> None:
         self._run = runtime.run_with_iobinding
         arguments = {argument.name: argument for argument in (*runtime.get_inputs(), *runtime.get_outputs())}
-        states = [name.removeprefix(STATE_IN) for name in arguments if name.startswith(STATE_IN)]
+        states = state_pairs(arguments)
 
         def read(key: str, written: np.ndarray) -> np.ndarray:
-            shape = arguments[STATE_IN + key].shape
-            return (written.ravel()[-math.prod(shape) :] if STATE_OUT + key in tails else written).reshape(shape)
+            shape = arguments[key].shape
+            return (written.ravel()[-math.prod(shape) :] if states[key] in tails else written).reshape(shape)
 
         try:
             self.inputs = {name: zeros_for(arguments[name]) for name in contract.inputs}
             self.outputs = {name: zeros_for(arguments[name]) for name in contract.outputs}
-            first = {key: zeros_for(arguments[STATE_OUT + key]) for key in states}
-            second = {key: array if STATE_OUT + key in in_place else array.copy() for key, array in first.items()}
+            first = {key: zeros_for(arguments[states[key]]) for key in states}
+            second = {key: array if states[key] in in_place else array.copy() for key, array in first.items()}
             self._state, self._spare = ({key: read(key, copy[key]) for key in states} for copy in (first, second))
         except (KeyError, TypeError, ValueError) as error:
             raise BweError(f"the graph does not match its {METADATA_KEY} metadata; export it again") from error
@@ -83,11 +83,11 @@ class OnnxSession:
         self, runtime: ort.InferenceSession, old: dict[str, np.ndarray], new: dict[str, np.ndarray]
     ) -> ort.IOBinding:
         binding = runtime.io_binding()
-        for bind, signals, prefix, state in (
-            (binding.bind_input, self.inputs, STATE_IN, old),
-            (binding.bind_output, self.outputs, STATE_OUT, new),
+        for bind, arrays in (
+            (binding.bind_input, self.inputs | old),
+            (binding.bind_output, self.outputs | {next_state(key): array for key, array in new.items()}),
         ):
-            for name, array in (signals | {prefix + key: array for key, array in state.items()}).items():
+            for name, array in arrays.items():
                 bind(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
         return binding
 

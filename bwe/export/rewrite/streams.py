@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from bwe.contract import is_state
 from bwe.errors import BweError
 from bwe.export.rewrite.driver import Rewritten
 from bwe.graph.editable import Graph, Node
-from bwe.graph.states import is_state
 
 _MOST_NODES = 20_000
 

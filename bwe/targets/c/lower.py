@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bwe.contract import is_state, next_state
 from bwe.graph.editable import Graph, History, Node
-from bwe.graph.states import is_state, next_state
 from bwe.runtime.native import UnsupportedOperatorError
 from bwe.targets.c.expression import DTYPES, STORABLE, Buffer, Expr, Kernel, Role, Shape, View, kind_of
 from bwe.targets.c.layout import LANES, dense_strides

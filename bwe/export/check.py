@@ -125,14 +125,20 @@ def _finite(tensors: Values) -> bool:
 def check(step: onnx.ModelProto, graph: Rewritten, options: Options) -> Agreement:
     """Raise unless `step` gives the offline output, from its first step until well after every cache has filled.
 
+    Where the stream starts from zeros for a reflection, that is the output of the offline graph with those zeros, and
+    past the steps that are said to differ, also that of the graph as it was given.
+
     Of several streams, each must give what it would alone, and the first is reset while the others are under way.
     """
     window, streams, outputs = options.attention_window, options.streams, graph.outputs
     whole = _Reference(graph.given, graph, streams)
-    reference = _Reference(_windowed(graph, window), graph, streams) if window and graph.windowed else whole
+    is_cut = bool(window and graph.windowed)
+    amended = _windowed(graph, window) if window and is_cut else graph.prepared if graph.differing_steps else None
+    reference = _Reference(amended, graph, streams) if amended else whole
     delay_hops = max(-(-signal.delay // signal.hop) for signal in outputs.values() if signal.hop)
-    filling_hops = max(delay_hops, graph.longest_cache_hops)
-    spare_hops = min(graph.longest_cache_hops, 64) if reference is whole else 3 * graph.longest_cache_hops
+    differing_hops = max((-(-steps // outputs[name].hop) for name, steps in graph.differing_steps.items()), default=0)
+    filling_hops = max(delay_hops + differing_hops, graph.longest_cache_hops)
+    spare_hops = 3 * graph.longest_cache_hops if is_cut else min(graph.longest_cache_hops, 64)
     # Offline attention takes memory in the square of the length.
     queries = max((x.band.queries for _, _, x in graph.flows if x.band), default=1)
     try:
@@ -147,6 +153,9 @@ def check(step: onnx.ModelProto, graph: Rewritten, options: Options) -> Agreemen
     late = _run_hops(session, graph, signals, hops, state)
     found = _without_delay(late, graph)
     snr, name = _worst(expected, found, outputs)
+    as_given = (snr, name) if reference is whole else _past_the_start(whole(feeds), found, graph)
+    if not is_cut:
+        snr, name = min((snr, name), as_given)
     if streams > 1:
         for values in state.values():
             values[0] = 0
@@ -157,11 +166,18 @@ def check(step: onnx.ModelProto, graph: Rewritten, options: Options) -> Agreemen
         if snr < max(floor - _ROUNDING_MARGIN_DB, _LEAST_SNR_DB):
             problem = f"output {name!r} agrees with the offline graph to {snr:.0f} dB, not {REQUIRED_SNR_DB:.0f}"
             remedy = "Check that a shorter input gives the start of the same output; if so, this node needs a rule"
-            if culprit := streams == 1 and reference is whole and _first_wrong(graph, signals, hops):
+            if culprit := streams == 1 and not is_cut and _first_wrong(graph, signals, hops):
                 raise NotStreamableError(culprit, f"{problem}, and the difference starts here", remedy)
             raise BweError(f"when streamed, {problem}")
-    window_snr = None if reference is whole else _worst(whole(feeds), found, outputs)[0]
-    return Agreement(snr, hops, window_snr, _finite(late))
+    return Agreement(snr, hops, as_given[0] if is_cut else None, _finite(late))
+
+
+def _past_the_start(expected: Values, found: Values, graph: Rewritten) -> tuple[float, str]:
+    skipped = [(name, graph.outputs[name].axis or 0, steps) for name, steps in graph.differing_steps.items()]
+    expected, found = (
+        run | {n: _steps(run[n], axis, steps) for n, axis, steps in skipped} for run in (expected, found)
+    )
+    return _worst(expected, found, graph.outputs)
 
 
 def _first_stream(tensors: Values) -> Values:

@@ -218,4 +218,5 @@ class _Composer:
         )
         worst = min(reports, key=lambda report: math.inf if report.snr_db is None else report.snr_db)
         steps = math.ceil(seconds * self.route.input_rate) if math.isfinite(seconds) else None
-        return {REPORT_KEY: replace(worst, receptive_steps=steps).to_json()}
+        notes = [note for report in reports for note in report.notes]
+        return {REPORT_KEY: replace(worst, receptive_steps=steps, differing_steps={}, notes=notes).to_json()}

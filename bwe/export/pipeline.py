@@ -113,6 +113,9 @@ def export_stream(
         inputs, outputs, name or "model", "fp32", streams, own.get("weights"), own.get("only_adds", False)
     )
     report = Report(rewritten.receptive_steps, agreement.hops, _finite(agreement.snr_db))
+    report = replace(report, differing_steps=rewritten.differing_steps, notes=list(rewritten.notes))
+    for note in report.notes:
+        log.info("%s", note)
     if agreement.window_snr_db is not None:
         report = replace(report, attention_window=window, window_snr_db=_finite(agreement.window_snr_db))
         log.info("an attention window of %d steps changes the output: %.1f dB SNR", window, agreement.window_snr_db)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
 import onnx
 
@@ -22,7 +22,8 @@ class Report:
     """The JSON in a step graph's `bwe.export` metadata entry.
 
     `receptive_steps` counts steps of the first time input, and is None behind a recurrence. An SNR of None means no
-    difference at all. `window_snr_db` compares the cut attention with the graph as it was given.
+    difference at all. `window_snr_db` compares the cut attention with the graph as it was given. `differing_steps`
+    counts each output's first steps that are not the offline graph's, and `notes` say what the export assumed.
     """
 
     receptive_steps: int | None
@@ -30,10 +31,13 @@ class Report:
     snr_db: float | None
     attention_window: int | None = None
     window_snr_db: float | None = None
+    differing_steps: dict[str, int] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
     version: int = 1
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self), separators=(",", ":"))
+        entries = {key: value for key, value in asdict(self).items() if value not in ([], {})}
+        return json.dumps(entries, separators=(",", ":"))
 
     @classmethod
     def from_json(cls, text: str) -> Report:
@@ -76,12 +80,13 @@ def describe(model: onnx.ModelProto) -> list[str]:
     try:
         report = Report.from_json(metadata(model)[REPORT_KEY])
         reach = report.receptive_steps
-        field = "unbounded (recurrent)" if reach is None else _steps(reach, next(iter(inputs.values())))
-        lines.insert(2, f"receptive field: {field}")
+        extent = "unbounded (recurrent)" if reach is None else _steps(reach, next(iter(inputs.values())))
+        lines.insert(2, f"receptive field: {extent}")
         lines.append(f"streamed against offline: {_agreement(report.snr_db)} over {report.checked_hops} hops")
         if report.attention_window:
             error = _agreement(report.window_snr_db)
             lines.append(f"error from the attention window of {report.attention_window}, on noise: {error}")
+        lines += [f"note: {note}" for note in report.notes]
     except (ValueError, TypeError, StopIteration) as error:
         raise BweError(_DAMAGED) from error
     return lines

@@ -1,6 +1,8 @@
 """Offline graphs built node by node, and a comparison with them that shares no code with the export's own check."""
 
 import json
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -8,6 +10,7 @@ from onnx import helper, numpy_helper
 
 from bwe.runtime.onnx import inference_session
 from tests.speech import snr_db
+from tests.targets.c.graphs import assert_close, random_hops, run_native, run_reference
 
 END = 2**63 - 1
 
@@ -119,7 +122,8 @@ def run_offline(offline, signals):
 
 
 def assert_streams(offline, step, hops):
-    """Streamed equals offline to 90 dB over `hops` hops of noise and then a tail of zeros, from the first step."""
+    """Streamed equals offline to 90 dB over `hops` hops of noise and then a tail of zeros, from the first step
+    that the export does not say differs."""
     described = contract(step)
     tail = max(-(-signal["delay"] // signal["hop"]) for signal in described["outputs"].values())
     signals = noise(step, hops)
@@ -133,6 +137,16 @@ def assert_streams(offline, step, hops):
     expected = {name: np.concatenate([outputs[name] for outputs in alone]) for name in described["outputs"]}
     found = drive(step, signals, hops + tail)
     for name, signal in described["outputs"].items():
-        steps = np.arange(hops * signal["hop"])
+        steps = np.arange(contract(step, "bwe.export").get("differing_steps", {}).get(name, 0), hops * signal["hop"])
+        assert len(steps)
         streamed = found[name].take(steps + signal["delay"], signal["axis"])
         assert snr_db(expected[name].take(steps, signal["axis"]), streamed) >= 90, name
+
+
+def assert_natively(step, hops):
+    """Generated C gives what ONNX Runtime does."""
+    inputs = random_hops(step, hops)
+    with tempfile.TemporaryDirectory() as directory:
+        found = run_native(step, inputs, Path(directory))
+    for name, expected in run_reference(step, inputs).items():
+        assert_close(found[name], expected, 90)

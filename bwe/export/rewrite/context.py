@@ -53,7 +53,8 @@ class Flow:
 
     Steps before offline step 0 hold anything. A negative `delay` means that the first offline steps, which are
     padding, come before the first hop: `prefix` holds them, for a history to start from. If that padding repeats the
-    first real step, `edge` counts its steps instead.
+    first real step, `edge` counts its steps instead. So it does for a reflection, and `mirror` then counts the later
+    steps that are copied.
     """
 
     name: str
@@ -66,6 +67,7 @@ class Flow:
     batch: int | None = None
     prefix: np.ndarray | None = None
     edge: int = 0
+    mirror: int = 0
     band: Band | None = None  # set on attention scores, whose `key_axis` is time as well
     key_axis: int | None = None
 
@@ -108,6 +110,7 @@ class Context:
         self.rewritten: list[Node] = []  # the offline nodes whose constants and bounds were read off the trace
         self.longest_cache_hops = 0
         self.windowed: list[tuple[Node, int, int]] = []  # Softmax nodes cut to the window, with their two time axes
+        self.reflections: list[tuple[Node, int, int]] = []  # each with its steps, and its time axis
 
     def apply(self, node: Node) -> list[Value | NotStreamableError]:
         """Rewrite `node`, and return what each of its outputs has become."""

@@ -74,6 +74,11 @@ def _weights(ctx: Context, node: Node) -> list[Value]:
     return weights
 
 
+def _leading_zeros(kernel: np.ndarray, axis: int) -> int:
+    """A Hann window has one, which spares a centred STFT the wait for one more step."""
+    return int(np.nonzero(kernel)[axis].min(initial=kernel.shape[axis]))
+
+
 @rule("Conv", "MaxPool", "AveragePool", "LpPool")
 def slide(ctx: Context, node: Node) -> Outcome:
     x = ctx.flow(node.inputs[0])
@@ -86,7 +91,9 @@ def slide(ctx: Context, node: Node) -> Outcome:
     x = padded(ctx, x, window.before, -np.inf if node.op == "MaxPool" else 0)
     if any(map(ctx.trace.is_data, node.inputs[1:])):
         x = settled(ctx, x)
-    covered, delay = windows(ctx, x, window.extent, window.stride)
+    is_known = x.mirror and ctx.trace.is_constant(node.input(1))
+    unread = _leading_zeros(ctx.constant(node.inputs[1]), x.axis) if is_known else 0
+    covered, delay = windows(ctx, x, window.extent, window.stride, unread)
     name = covered.name
     used = (steps - 1) * window.stride + window.extent
     if node.attrs.get("ceil_mode") and used < covered.steps:
@@ -153,7 +160,7 @@ def stft(ctx: Context, node: Node) -> Outcome:
         raise ctx.refuse("its input is complex", "Transform the real and imaginary parts separately")
     taper = ctx.constant(node.inputs[2]) if node.input(2) else np.ones(ctx.integers(node.inputs[3]))
     steps = ctx.whole(Fraction(x.steps, stride))
-    covered, delay = windows(ctx, x, len(taper), stride)
+    covered, delay = windows(ctx, x, len(taper), stride, _leading_zeros(taper, 0))
     shape = (x.shape[0], steps, *ctx.trace.shapes[node.outputs[0]][0][2:])
     operands = stft_as_convolution(ctx.graph, covered.name, shape, taper, stride, x.dtype)
     return ctx.result(ctx.emit("Reshape", operands, {})[0], [covered], steps, delay)

@@ -12,6 +12,7 @@ from bwe.export.rewrite.errors import NotStreamableError
 from bwe.export.rewrite.frames import same_steps, within_frames
 from bwe.export.rewrite.history import aligned, edge_padded, keep_edge, padded, require_plain_time, settled, windows
 from bwe.export.rewrite.proof import OPEN_END
+from bwe.export.rewrite.reflection import reflected
 from bwe.graph.editable import Node
 
 _COPIES = ("Concat", "Expand", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Tile", "Transpose", "Unsqueeze")
@@ -50,14 +51,13 @@ def pad(ctx: Context, node: Node) -> Value:
     pads = np.zeros((3, 2, x.rank), np.int64)
     pads[:, :, axes] = np.reshape(_arguments(ctx, node.inputs[1], []), (3, 2, -1))
     before = steady(ctx, pads[:, 0, x.axis].tolist(), "its padding")
-    if mode not in ("constant", "edge") and pads[:, :, x.axis].max() > 0:
-        raise ctx.refuse(
-            f"{mode} padding along time copies steps from elsewhere in the input",
-            "Pad with zeros (in an STFT, center=False or pad_mode='constant')",
-        )
+    if mode == "wrap" and before > 0:
+        raise ctx.refuse("circular padding puts the end of the input before its start", "Pad with zeros, or reflect")
     fill = ctx.constant(node.inputs[2]).reshape(()) if node.input(2) else np.zeros((), x.dtype)
     if before < 0:
         x = cropped(ctx, x, -before)
+    elif mode == "reflect":
+        x = reflected(ctx, x, before)
     else:
         x = edge_padded(ctx, x, before) if mode == "edge" else padded(ctx, x, before, fill)
     others = pads[0]
@@ -87,7 +87,7 @@ def slice_(ctx: Context, node: Node) -> Outcome:
             require_plain_time(ctx, x)
         return within_frames(ctx, node)
     steps = x.steps
-    x = settled(ctx, x) if x.edge else x
+    x = settled(ctx, x) if x.edge and list(cuts) != [x.axis] else x
     delay = x.delay
     if x.axis in cuts:
         i = axes.index(x.axis)
@@ -178,6 +178,10 @@ def concat(ctx: Context, node: Node) -> Outcome:
             if is_copy and (trace.values[name] == trace.values[signal].take([0], axis)).all():
                 x = edge_padded(ctx, x, steps)
                 continue
+            behind = range(steps, 0, -1)
+            is_only = is_copy and growing[0] == 1 and steps < trace.shapes[signal][0][axis]
+            if is_only and np.array_equal(trace.values[name], trace.values[signal].take(behind, axis)):
+                return reflected(ctx, x, steps)
             ctx.value(name)
             raise ctx.refuse(
                 f"it puts {name!r} in front of the signal, so the graph already has state",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
 import numpy as np
@@ -20,6 +20,7 @@ from bwe.export.rewrite.history import filled, settled
 from bwe.export.rewrite.idioms import respelled
 from bwe.export.rewrite.probing import trace
 from bwe.export.rewrite.proof import require_known_lengths
+from bwe.export.rewrite.reflection import differing_steps, zero_padded
 from bwe.export.rewrite.signals import NO_TIME_AXIS, Input, read_inputs
 from bwe.export.rewrite.trace import Offline
 from bwe.graph.editable import Graph, Node, ancestors
@@ -43,6 +44,9 @@ class Rewritten:
     unit_hops: int  # they run at two or more times this many hops
     windowed: list[tuple[Node, int, int]]
     flows: list[tuple[Node, str, Flow]]  # each offline tensor with time: its node, its name and what it became
+    # For each output, the first steps that differ from `given`, since `prepared` has zeros for a reflection.
+    differing_steps: dict[str, int] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()  # what the user should know that the rewrite did or assumed
 
 
 def rewrite(model: onnx.ModelProto, options: Options) -> Rewritten:
@@ -71,7 +75,7 @@ def rewrite(model: onnx.ModelProto, options: Options) -> Rewritten:
 
 def _rewrite(offline: Offline, given: onnx.ModelProto, inputs: Sequence[Input], options: Options) -> Rewritten:
     try:
-        return _finish(_walk_at(offline, inputs, options), given)
+        ctx = _walk_at(offline, inputs, options)
     except HopError as error:
         least = _first_timed(_walk_at(offline, inputs, replace(options, hop=None, streams=1)).trace.inputs).hop
         raise NotStreamableError(
@@ -79,6 +83,27 @@ def _rewrite(offline: Offline, given: onnx.ModelProto, inputs: Sequence[Input], 
             f"a hop of {options.hop} would give it part of a step, since the graph's total stride is {least}",
             f"Use a hop that is a multiple of {least}",
         ) from None
+    result = _finish(ctx, given)
+    return _with_a_start(ctx, result) if ctx.reflections else result
+
+
+def _with_a_start(ctx: Context, exact: Rewritten) -> Rewritten:
+    """Choose between reflect padding as it is written and zeros, and say what the choice costs."""
+    silent = _walk(zero_padded(ctx), ctx.trace.inputs, ctx.options)
+    zeroed = _finish(silent, exact.given)
+    if exact.outputs == zeroed.outputs:
+        return exact
+    if (steps := differing_steps(ctx, silent)) is None:
+        name = next(name for name, signal in exact.outputs.items() if signal != zeroed.outputs[name])
+        note = (
+            f"reflect padding adds {exact.outputs[name].delay - zeroed.outputs[name].delay:,} steps to the delay of "
+            f"{name!r}, since a start from zeros would change it for good; padding with zeros needs no such wait"
+        )
+        return replace(exact, notes=(*exact.notes, note))
+    counts = ", ".join(f"{count} step{'s' * (count != 1)} of {name!r}" for name, count in steps.items())
+    note = f"reflect padding starts from zeros, so the first {counts} differ from offline"
+    note += " (estimated on noise, as a recurrence forgets them)" * (zeroed.receptive_steps is None)
+    return replace(zeroed, differing_steps=steps, notes=(*exact.notes, note))
 
 
 def _first_timed(inputs: Sequence[Input]) -> Input:

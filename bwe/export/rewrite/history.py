@@ -84,12 +84,12 @@ def edge_padded(ctx: Context, x: Flow, steps: int) -> Flow:
     if steps == 0:
         return x
     require_plain_time(ctx, x)
-    x = x if x.edge else settled(ctx, x)
+    x = x if x.edge and not x.mirror else settled(ctx, x)
     return replace(x, delay=x.delay - steps, edge=x.edge + steps, prefix=None)
 
 
 def keep_edge(x: Flow, result: Flow) -> Flow:
-    return replace(result, edge=x.edge, prefix=None) if x.edge else result
+    return replace(result, edge=x.edge, mirror=x.mirror, prefix=None) if x.edge else result
 
 
 def require_plain_time(ctx: Context, x: Flow) -> None:
@@ -103,7 +103,7 @@ def history(ctx: Context, x: Flow, steps: int) -> Flow:
     """`x` with the `steps` steps before this hop in front. The result is longer than a hop."""
     if steps == 0:
         return x
-    key = "history", x.name, steps, x.delay, x.edge, None if x.prefix is None else x.prefix.tobytes()
+    key = "history", x.name, steps, x.delay, x.edge, x.mirror, None if x.prefix is None else x.prefix.tobytes()
     if key not in ctx.shared:
         require_plain_time(ctx, x)
         ctx.note_cache(steps, x.steps)
@@ -121,6 +121,7 @@ def history(ctx: Context, x: Flow, steps: int) -> Flow:
         memory=x.memory + steps / x.steps,
         prefix=x.prefix.take(range(-delay), x.axis) if x.prefix is not None and delay < 0 else None,
         edge=0,
+        mirror=0,
     )
 
 
@@ -132,8 +133,15 @@ def _spelt_out_history(ctx: Context, x: Flow, steps: int) -> str:
         start = np.concatenate([np.zeros(shape, x.dtype), x.prefix], x.axis).take(range(-steps, 0), x.axis)
         old = graph.add("Where", after(ctx, 1, shape, x.batch), old, _compact(start))
     joined = graph.add("Concat", old, x.name, axis=x.axis)
-    if x.edge:
-        first = x.delay + x.edge
+    first = x.delay + x.edge
+    if x.mirror:
+        # The hop that brings the last step to be copied fills in all the padding.
+        hop, places = (first + x.mirror) // x.steps, np.arange(steps + x.steps)
+        centre = steps + first - hop * x.steps
+        sources = np.where(places < centre, centre + np.minimum(centre - places, x.mirror), places)
+        mirrored = graph.add("Gather", joined, sources.astype(np.int64), axis=x.axis)
+        joined = graph.add("Where", after(ctx, hop + 1, shape, x.batch), joined, mirrored)
+    elif x.edge:
         # On the hop that brings the first real step, it replaces everything before it; later hops keep that.
         hops = np.minimum(arrival(x.steps, steps + x.steps, steps + first), first // x.steps + 1)
         real = after(ctx, x.along(hops), shape, x.batch)
@@ -174,7 +182,7 @@ def delayed(ctx: Context, x: Flow, delay: int) -> Flow:
 
 def earliest(x: Flow) -> int:
     """The least delay at which every step of `x`, padding included, is in some hop."""
-    return x.delay + x.edge if x.edge else max(x.delay, 0)
+    return x.delay + x.edge + x.mirror if x.edge else max(x.delay, 0)
 
 
 def settled(ctx: Context, x: Flow) -> Flow:
@@ -189,12 +197,14 @@ def aligned(ctx: Context, branches: Sequence[Flow], settle: bool = False) -> lis
     return [delayed(ctx, x, delay) for x in branches]
 
 
-def windows(ctx: Context, x: Flow, extent: int, stride: int) -> tuple[Flow, int]:
+def windows(ctx: Context, x: Flow, extent: int, stride: int, unread: int = 0) -> tuple[Flow, int]:
     """What a window of `extent` steps, moved by `stride`, must cover on one hop, and the delay of its results.
 
-    The first window starts at offline step 0, and each ends as soon as its last step has arrived.
+    The first window starts at offline step 0, and each ends as soon as its last step has arrived. Its first `unread`
+    steps get no weight, so no reflection has to be waited for there.
     """
-    kept = max(extent - stride, x.edge - stride + 1, 1) if x.edge else extent - stride
+    x = replace(x, mirror=max(min(x.mirror, x.edge - unread), 0))
+    kept = max(extent - stride, x.edge + x.mirror - stride + 1, 1) if x.edge else extent - stride
     kept += -(kept + x.delay) % stride
     covered = history(ctx, x, kept) if kept >= 0 else part(ctx, x, -kept, x.steps + kept)
     if kept >= extent:  # repeated padding had to wait for the step that it repeats

@@ -26,7 +26,6 @@ CASES = {
     ),
     "reverse sum": (lambda b, x: b.CumSum(x, 2, reverse=1, **N), "backwards"),
     "flip": (lambda b, x: b.Slice(x, [-1], [-END], [2], [-1], **N), "reverses time"),
-    "reflect": (lambda b, x: b.Pad(x, [0, 0, 2, 0, 0, 0], mode="reflect", **N), "reflect padding.*zeros"),
     "head": (lambda b, x: b.Slice(x, [0], [5000], [2], **N), "fixed stretch"),
     "tail": (lambda b, x: b.Slice(x, [-5000], [END], [2], **N), "fixed stretch"),
     "first half": (lambda b, x: b.Slice(x, [0], b.Div(b.length(x, [2]), 2), [2], **N), "grow in step"),

@@ -23,20 +23,26 @@ from bwe.targets.c import write_project
 _HOPS = 4
 
 
-def _run(*command: object) -> str:
+def run(*command: object) -> str:
     return subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True).stdout
 
 
+def qemu(cpu: str) -> list[str]:
+    """The command that runs an aarch64 program as that processor would."""
+    return ["qemu-aarch64", "-cpu", cpu, "-L", "/usr/aarch64-linux-gnu"]
+
+
 def _build(directory: Path, *options: str) -> Path:
-    _run("cmake", "-S", directory, "-B", directory / "build", *options)
-    _run("cmake", "--build", directory / "build")
+    run("cmake", "-S", directory, "-B", directory / "build", *options)
+    run("cmake", "--build", directory / "build")
     return directory / "build"
 
 
 def arm_bytes(graph: onnx.ModelProto, directory: Path) -> dict[str, int]:
+    """This leaves the model's programs in `directory/build`."""
     project = write_project(graph, directory)
     build = _build(directory, f"--toolchain={directory}/aarch64-linux-gnu.cmake", "-DCMAKE_C_FLAGS=-fstack-usage")
-    code = int(_run("aarch64-linux-gnu-size", next(build.rglob("model.c.o"))).splitlines()[1].split()[0])
+    code = int(run("aarch64-linux-gnu-size", next(build.rglob("model.c.o"))).splitlines()[1].split()[0])
     frames = re.findall(r":([^:\t]+)\t(\d+)\t", next(build.rglob("model.c.su")).read_text())
     # A step calls parts, which call kernels; nothing recurses.
     stack = sum(
@@ -54,25 +60,40 @@ def avx2_instructions(graph: onnx.ModelProto, directory: Path) -> int:
     for file, signal in zip(files, contract.inputs.values(), strict=False):
         np.zeros(_HOPS * signal.hop, np.float32).tofile(file)
     options = ["--tool=callgrind", "--toggle-collect=bwe_*_step", "--compress-strings=no"]
-    _run("valgrind", *options, f"--callgrind-out-file={counts}", example, *files)
+    run("valgrind", *options, f"--callgrind-out-file={counts}", example, *files)
     text = counts.read_text()
     calls = sum(map(int, re.findall(r"^cfn=part0\S*\ncalls=(\d+)", text, re.MULTILINE)))
     return int(re.findall(r"^totals: (\d+)", text, re.MULTILINE)[0]) // calls
 
 
+def usual_graph(name: str, **rates: int) -> onnx.ModelProto:
+    """A bundled model in the precision that the native backend runs by default."""
+    source = sources.find(name)
+    assert source is not None
+    return step_graph(name, source.precision, **rates)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=sources.BUNDLED, help="as for bwe-export")
-    parser.add_argument("--precision", default="fp32")
+    default = [sources.DEFAULT, sources.WIDEBAND, sources.ENCODER, sources.NARROW[8000]]
+    parser.add_argument("models", nargs="*", default=default, help="as for bwe-export")
+    parser.add_argument("--precision", help="default: the native backend's")
     args = parser.parse_args()
     rows = []
     for model in args.models:
-        graph = step_graph(model, args.precision)
+        usual = not args.precision and model in sources.BUNDLED
+        graph = usual_graph(model) if usual else step_graph(model, args.precision or "fp32")
         with tempfile.TemporaryDirectory() as scratch:
             sizes = arm_bytes(graph, Path(scratch, "arm"))
             count = avx2_instructions(graph, Path(scratch, "avx2"))
-        rows.append([f"`{model}`", *(f"{size / 1024:,.1f}" for size in sizes.values()), f"{count:,}"])
+        label = f"`{model}`, {Contract.of(graph).precision.upper()}"
+        rows.append([label, *(f"{size / 1024:,.1f}" for size in sizes.values()), f"{count:,}"])
+    print_compiler()
     print_table(["Model", *(f"{name}, KiB" for name in sizes), "AVX2 instructions a hop"], rows)
+
+
+def print_compiler() -> None:
+    print(f"GCC {run('aarch64-linux-gnu-gcc', '-dumpfullversion').strip()}.\n")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import functools
 import logging
 import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -269,10 +269,18 @@ def _native(recipe: _Recipe | _Composition) -> Backend:
         except native.UnsupportedOperatorError as error:
             (directory / _REFUSAL).write_text(str(error), "utf-8")  # so that the next load need not find out again
 
-    directory = cache.entry([*recipe.key(), "native", native.cache_key()], build)
+    def build_tile(directory: Path) -> None:
+        from bwe.targets.c import build_tile_library
+
+        build_tile_library(recipe.graph(), directory)
+
+    def entry(kind: str, fill: Callable[[Path], None]) -> Path:
+        return cache.entry([*recipe.key(), kind, native.cache_key()], fill)
+
+    directory = entry("native", build)
     if (directory / _REFUSAL).exists():
         raise native.UnsupportedOperatorError((directory / _REFUSAL).read_text("utf-8"))
-    return native.NativeBackend(directory)
+    return native.NativeBackend(directory, functools.partial(entry, "native tile", build_tile))
 
 
 def _tensorrt(recipe: _Recipe | _Composition) -> Backend:

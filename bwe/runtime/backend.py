@@ -34,11 +34,14 @@ class Backend(Protocol):
 
 
 @runtime_checkable
-class BatchSession(Session, Protocol):
-    """A session of a graph with several streams, whose slots lie along axis 0 of every signal and state."""
+class Slots(Protocol):
+    """Several callers' states, which lie along axis 0 of every signal. A session of a batched graph is one."""
+
+    inputs: dict[str, np.ndarray]
+    outputs: dict[str, np.ndarray]
 
     def step_slots(self, active: np.ndarray) -> None:
-        """Like `step`, but the slots where the boolean `[streams]` array is false keep their state."""
+        """Like a session's `step`, but the slots where the boolean `[streams]` array is false keep their state."""
 
     def reset_slot(self, slot: int) -> None:
         """Return one slot to the initial state."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from bwe.errors import BweError
-from bwe.runtime.backend import BatchSession, Session
+from bwe.runtime.backend import Session, Slots
 from bwe.runtime.ports import Ports, as_array, unwrap
 from bwe.runtime.stats import LatencyStats
 from bwe.runtime.stream import refuse_closed
@@ -41,7 +41,7 @@ class SessionGroup:
 class Batch:
     """`size` slots that join, leave and reset independently. Each gives what a `Stream` of its own would."""
 
-    def __init__(self, session: BatchSession | SessionGroup, ports: Ports, size: int, budget_ms: float | None) -> None:
+    def __init__(self, session: Slots, ports: Ports, size: int, budget_ms: float | None) -> None:
         self.size = size
         self.stats = LatencyStats(budget_ms)
         self._session, self._ports = session, ports
@@ -69,17 +69,18 @@ class Batch:
             raise BweError(f"active must be {self.size} booleans, not {mask.dtype} {list(mask.shape)}")
         given = self._ports.by_name(hops, side_info)
         self._ports.require_all(given)
-        rows = {}
+        rows, whole = {}, mask.all()
+        chosen = slice(None) if whole else mask  # a slice copies nothing
         for name, value in given.items():
             array, shape = as_array(value, name), self._inputs[name].shape
             if shape not in (array.shape, (*array.shape, 1)):
                 raise BweError(f"{name} has shape {list(array.shape)}, not {list(shape)}")
-            rows[name] = self._ports.inputs[name].convert(array.reshape(shape)[mask])
+            rows[name] = self._ports.inputs[name].convert(array.reshape(shape)[chosen])
         for name, array in rows.items():
-            self._inputs[name][mask] = array
+            self._inputs[name][chosen] = array
         self._advance(mask)
         outputs = {name: array.copy() for name, array in self._outputs.items()}
-        for array in outputs.values():
+        for array in () if whole else outputs.values():
             array[~mask] = 0
         self.stats.record(perf_counter_ns() - start)
         return unwrap(outputs)

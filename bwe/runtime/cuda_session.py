@@ -34,7 +34,7 @@ class Kernels(Protocol):
 
 
 class CudaSession:
-    """Implements `BatchSession`.
+    """Implements `Session` and `Slots`.
 
     A step may not write the state it reads, so the state has two sides that swap roles each hop. A captured graph
     freezes its addresses, so each side has its own binding and its own graph.

@@ -11,8 +11,9 @@ import numpy as np
 
 from bwe.contract import ADDED_DB, SIDE_INFO
 from bwe.errors import BweError
-from bwe.runtime.backend import Backend, BatchSession
+from bwe.runtime.backend import Backend, Slots
 from bwe.runtime.batch import MAX_STREAMS, Batch, SessionGroup
+from bwe.runtime.native import NativeBackend
 from bwe.runtime.ports import Ports
 from bwe.runtime.route import ends
 from bwe.runtime.stream import Stream, refuse_closed
@@ -106,16 +107,19 @@ class Model:
         if exported not in (1, size):
             raise BweError(f"{self.name} was exported for {exported} streams, not {size}")
         with self._lock:
-            # Generated C has no per-call overhead for a batched graph to share.
-            backend = self._backend_for(None, 1 if self.backend == "native" else int(size))
-            session = backend.session()
-            if backend.contract.streams > 1 and isinstance(session, BatchSession):
-                batch = Batch(session, self._ports, size, budget_ms or self.hop_ms)
-            else:
-                group = SessionGroup([session, *(backend.session() for _ in range(size - 1))])
-                batch = Batch(group, self._ports, size, budget_ms or self.hop_ms)
+            batch = Batch(self._slots(int(size)), self._ports, size, budget_ms or self.hop_ms)
             self._users.add(batch)
         return batch
+
+    def _slots(self, size: int) -> Slots:
+        backend = self._backend_for(None, 1)
+        if isinstance(backend, NativeBackend):
+            return backend.slots(size)
+        backend = self._backend_for(None, size)
+        session = backend.session()
+        if backend.contract.streams > 1 and isinstance(session, Slots):
+            return session
+        return SessionGroup([session, *(backend.session() for _ in range(size - 1))])
 
     def _backend_for(self, hop: int | None, streams: int) -> Backend:
         if self._closed:

@@ -7,6 +7,7 @@ import functools
 import hashlib
 import importlib.util
 import json
+import logging
 import os
 import platform
 import shlex
@@ -19,8 +20,11 @@ import numpy as np
 from bwe.contract import Contract
 from bwe.errors import BweError
 
+log = logging.getLogger(__name__)
+
 LIBRARY, WEIGHTS, DESCRIPTION = "model.so", "weights.bin", "model.json"
-VERSION = 1
+VERSION = 2
+SMALLEST_TILE = 8  # streams
 _ALIGNMENT = 64
 
 
@@ -74,10 +78,8 @@ def _aligned_zeros(size: int) -> np.ndarray:
     return block[-block.ctypes.data % _ALIGNMENT :][:size]
 
 
-class NativeBackend:
-    """Weights and code, shared by any number of sessions and threads."""
-
-    name = "native"
+class _Compiled:
+    """A folder that the generator filled."""
 
     def __init__(self, directory: Path) -> None:
         try:
@@ -90,11 +92,43 @@ class NativeBackend:
             self.library = ctypes.CDLL(str(directory.absolute() / LIBRARY))
         except (OSError, ValueError, KeyError) as error:
             raise NativeUnavailableError(f"cannot load the compiled model in {directory}: {error}") from error
+
+    def function(self, name: str, *parameters: type) -> Callable[..., None]:
+        """With the weights as its first argument, which it keeps alive."""
+        call = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *parameters)((name, self.library))
+        return functools.partial(call, self.weights.ctypes.data_as(ctypes.c_void_p))
+
+
+class NativeBackend(_Compiled):
+    """Weights and code, shared by any number of sessions and threads.
+
+    `build_tile` gives the folder of `build_tile_library`. Only a batch that can fill a tile calls it.
+    """
+
+    name = "native"
+
+    def __init__(self, directory: Path, build_tile: Callable[[], Path] | None = None) -> None:
+        super().__init__(directory)
         self.library.bwe_step.restype = None
         self.contract = Contract.from_json(self.description["contract"])
+        self._build_tile = build_tile
 
     def session(self) -> NativeSession:
         return NativeSession(self)
+
+    def slots(self, size: int) -> NativeSlots:
+        return NativeSlots(self, self._tile if size >= SMALLEST_TILE else None, size)
+
+    @functools.cached_property
+    def _tile(self) -> _Compiled | None:
+        try:
+            tile = _Compiled(self._build_tile()) if self._build_tile else None
+            if tile and tile.description["layout"] != self.description["layout"]:
+                raise NativeUnavailableError("the compiler's flags have changed since the model was loaded")
+        except BweError as error:  # such as a file that has gone since; the loaded code still serves
+            log.warning("a batch will step its slots in turn: %s", error)
+            return None
+        return tile
 
     def close(self) -> None:
         """Nothing to do: the weights are freed with the last session that uses them."""
@@ -118,3 +152,35 @@ class NativeSession:
 
     def reset(self) -> None:
         self._state.fill(0)
+
+
+class NativeSlots:
+    """The memory of several streams. The active ones advance in whole tiles, and those left over one by one."""
+
+    def __init__(self, backend: NativeBackend, tile: _Compiled | None, size: int) -> None:
+        description, pointer, count = backend.description, ctypes.c_void_p, ctypes.c_size_t
+        memory = _aligned_zeros(size * description["memory_bytes"]).reshape(size, description["memory_bytes"])
+        self._states = memory[:, : description["state_bytes"]]
+        self.inputs, self.outputs = (
+            {name: np.zeros((size, *shape), dtype) for name, shape, dtype in description[side]}
+            for side in ("inputs", "outputs")
+        )
+        arrays = (memory, *self.inputs.values(), *self.outputs.values())
+        rows = [[array.ctypes.data + slot * array.strides[0] for array in arrays] for slot in range(size)]
+        self._pointers = np.array(rows, np.uintp)
+        self._step_each = backend.function("bwe_step_each", pointer, count, count)
+        self._tile_streams = tile.description["streams"] if tile else size + 1
+        if tile:
+            scratch = _aligned_zeros(tile.description["scratch_bytes"]).ctypes.data_as(pointer)
+            self._step_tiles = functools.partial(tile.function("bwe_step_tiles", pointer, pointer, count), scratch)
+
+    def step_slots(self, active: np.ndarray) -> None:
+        pointers = self._pointers[active]
+        tiles, rest = divmod(len(pointers), self._tile_streams)
+        if tiles:
+            self._step_tiles(pointers.ctypes.data, tiles)
+        if rest:
+            self._step_each(pointers[-rest:].ctypes.data, rest, pointers.shape[1])
+
+    def reset_slot(self, slot: int) -> None:
+        self._states[slot] = 0

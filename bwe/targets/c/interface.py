@@ -14,13 +14,14 @@ import onnx
 from bwe.contract import Contract, Signal
 from bwe.runtime.ports import MAX_AUDIO_PEAK
 from bwe.targets.c.audio import AudioPath, audio_signals
+from bwe.targets.c.batch import generate_tile
 from bwe.targets.c.emit import c_type, literal
 from bwe.targets.c.expression import FLOAT
 from bwe.targets.c.lower import SignalBuffer
-from bwe.targets.c.source import ALIGNMENT, generate
+from bwe.targets.c.memory import ALIGNMENT
+from bwe.targets.c.source import TEMPLATES, generate
 from bwe.targets.c.target import Target
 
-TEMPLATES = Path(__file__).with_name("templates")
 _LINE_BYTES = 64
 
 
@@ -40,7 +41,7 @@ class Interface:
         names = audio_signals(graph)
         self.audio = {label: port.buffer.size for label, (port, _) in self.signals.items() if port.name in names}
         buffer_bytes = 4 * (1 + sum(self.audio.values())) if self.audio else 0
-        self.memory_bytes = self.source.memory_bytes + buffer_bytes + ALIGNMENT
+        self.memory_bytes = self.source.memory.size + buffer_bytes + ALIGNMENT
         self.fields = self._step_fields()
         self._add_part("int16", self._int16_fields() if self.audio else None)
         self._add_part("process", self._process_fields(self.path) if self.path else None)
@@ -57,6 +58,23 @@ class Interface:
 
     def weights(self) -> str:
         return array_text(f"{self.prefix}_weights", self.source.weights)
+
+    def batch_files(self) -> dict[str, str]:
+        """The header, code and weights of the call that advances many streams, by their paths in a project."""
+        tile = generate_tile(self.source)
+        rows = (f"(void *)({label} + slot * {port.buffer.size})" for label, (port, _) in self.signals.items())
+        fields = {
+            "tile_kernels": tile.text,
+            "tile_streams": str(tile.streams),
+            "tile_bytes": str(tile.scratch_bytes + ALIGNMENT),
+            "rows": ", ".join(rows),
+            "left": ", ".join(f"left[{index}]" for index in range(1 + len(self.signals))),
+        }
+        return {
+            f"include/{self.prefix}_batch.h": self.fill(TEMPLATES / "batch.h", fields),
+            "batch.c": self.fill(TEMPLATES / "batch.c", fields),
+            "batch_weights.c": array_text(f"{self.prefix}_batch_weights", tile.weights),
+        }
 
     def _add_part(self, name: str, fields: Mapping[str, str] | None) -> None:
         """The declarations and the code of calls that only some models have."""
@@ -106,9 +124,9 @@ class Interface:
             "kernels": source.text,
             "alignment": str(ALIGNMENT),
             "bytes": str(self.memory_bytes),
-            "state_bytes": str(source.state_bytes),
-            "buffers_start": str(source.memory_bytes),
-            "buffers_bytes": str(self.memory_bytes - source.memory_bytes - ALIGNMENT),
+            "state_bytes": str(source.memory.state_bytes),
+            "buffers_start": str(source.memory.size),
+            "buffers_bytes": str(self.memory_bytes - source.memory.size - ALIGNMENT),
             "weight_bytes": str(len(source.weights)),
         }
 

@@ -7,36 +7,66 @@ import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import onnx
 
 from bwe.contract import Contract
 from bwe.runtime import native
-from bwe.targets.c.source import generate
+from bwe.store.cache import digest
+from bwe.targets.c.batch import generate_tile
+from bwe.targets.c.source import GeneratedC, generate
 from bwe.targets.c.target import Target
 
 INCLUDE = Path(__file__).with_name("include")
 # The code is vectorised already, its copies are too short to repay a call, and its scratch memory changes type.
 FLAGS = ["-O2", "-ffp-contract=fast", "-fno-math-errno", "-fno-tree-vectorize", "-fno-builtin-memcpy"]
 FLAGS += ["-fno-strict-aliasing"]
-_ENTRY = "\nvoid bwe_step(void *const *call) { run_hop(call[0], call[1], call + 2); }\n"
+_ENTRY = """
+void bwe_step(void *const *call) { run_hop(call[0], call[1], call + 2); }
+
+void bwe_step_each(const void *weights, void *const *streams, size_t count, size_t pointers) {
+  for (; count; count--, streams += pointers) run_hop(weights, streams[0], streams + 1);
+}
+"""
+_TILE_ENTRY = """
+void bwe_step_tiles(const void *weights, void *scratch, void *const *streams, size_t count) {
+  for (; count; count--, streams += TILE * POINTERS) run_tile(weights, scratch, streams);
+}
+"""
 
 
 def build_library(graph: onnx.ModelProto, directory: Path) -> None:
     """Fill `directory` with what `NativeBackend` loads: code for this processor, weights, and a description."""
     contract = Contract.of(graph)
     source = generate(graph, native_target())
-    directory.mkdir(parents=True, exist_ok=True)
-    (directory / native.LIBRARY).write_bytes(link_shared({"model.c": source.text + _ENTRY}))
-    (directory / native.WEIGHTS).write_bytes(source.weights)
     description = {
-        "version": native.VERSION,
         "contract": contract.to_json(),
-        "state_bytes": source.state_bytes,
-        "memory_bytes": source.memory_bytes,
+        "state_bytes": source.memory.state_bytes,
+        "memory_bytes": source.memory.size,
         "inputs": [[port.name, port.shape, port.buffer.dtype.name] for port in source.inputs],
         "outputs": [[port.name, port.shape, port.buffer.dtype.name] for port in source.outputs],
     }
+    _write(directory, source.text + _ENTRY, source.weights, description | _marks(source))
+
+
+def build_tile_library(graph: onnx.ModelProto, directory: Path) -> None:
+    """The same for the code that advances several of that library's streams at once."""
+    source = generate(graph, native_target())
+    tile = generate_tile(source)
+    description = {"streams": tile.streams, "scratch_bytes": tile.scratch_bytes}
+    _write(directory, tile.text + _TILE_ENTRY, tile.weights, description | _marks(source))
+
+
+def _marks(source: GeneratedC) -> dict[str, Any]:
+    """Two libraries agree on where a stream's state lies if their `layout` is equal."""
+    return {"version": native.VERSION, "layout": digest(source.text.encode())}
+
+
+def _write(directory: Path, text: str, weights: bytes, description: Mapping[str, Any]) -> None:
+    directory.mkdir(parents=True, exist_ok=True)
+    (directory / native.LIBRARY).write_bytes(link_shared({"model.c": text}))
+    (directory / native.WEIGHTS).write_bytes(weights)
     (directory / native.DESCRIPTION).write_text(json.dumps(description))
 
 

@@ -10,8 +10,9 @@ import onnx
 from bwe.errors import BweError
 from bwe.export.origin import Origin
 from bwe.targets.c.exported import check_owner, write_files
-from bwe.targets.c.interface import TEMPLATES, Interface, symbol_prefix
+from bwe.targets.c.interface import Interface, symbol_prefix
 from bwe.targets.c.library import FLAGS, INCLUDE
+from bwe.targets.c.source import TEMPLATES
 from bwe.targets.c.target import CPUS
 
 
@@ -51,6 +52,7 @@ def write_project(graph: onnx.ModelProto, directory: Path, cpu: str = "neon") ->
         header: interface.header(),
         folder / "model.c": interface.code(),
         folder / "weights.c": interface.weights(),
+        **{folder / name: text for name, text in interface.batch_files().items()},
     }
     write_files(files, folder / "CMakeLists.txt", Origin.of(graph))
     return Project(header, len(interface.source.weights), interface.memory_bytes)

@@ -8,10 +8,10 @@ import numpy as np
 
 from bwe.errors import BweError
 from bwe.runtime.native import zig_command
-from bwe.targets.c.interface import TEMPLATES as C_TEMPLATES
 from bwe.targets.c.interface import Interface, array_text
 from bwe.targets.c.library import link
-from bwe.targets.c.source import ALIGNMENT
+from bwe.targets.c.memory import ALIGNMENT
+from bwe.targets.c.source import TEMPLATES as C_TEMPLATES
 from bwe.targets.c.target import WASM
 
 TEMPLATES = Path(__file__).with_name("templates")

@@ -149,3 +149,24 @@ def speech_like(name="model"):
     x = b.Where(b.Greater(counter, np.int32(0)), b.Transpose(b.Reshape(x, [1, 20, 8]), perm=[0, 2, 1]), 0.0)
     b.output(b.ConvTranspose(b.history(x, (1, 8, 1), 2), b.weights(8, 1, 16), strides=[8], pads=[8, 8]), "audio_out")
     return b.model(name, rate=16000)
+
+
+def quantized(name="model"):
+    """8-bit layers with large weights that a hop uses once, around a ring that one of them writes, and a GRU."""
+    b = Builder()
+
+    def dense(x, inputs, outputs):
+        scale, zero = np.float32(1 / 32), np.int8(0)
+        x = b.DequantizeLinear(b.QuantizeLinear(x, scale, zero), scale, zero)
+        codes = b.random.integers(-127, 128, (inputs, outputs), np.int8)
+        return b.MatMul(x, b.DequantizeLinear(codes, np.float32(1 / 512), zero))
+
+    x = dense(dense(b.input(1, 1, 80, name="audio"), 80, 128), 128, 64)
+    window, hidden = b.history(x, (1, 11, 64), 1), b.state(1, 1, 64)
+    x = b.Add(b.ReduceMean(b.Mul(window, b.weights(12, 64)), axes=[1]), x)
+    _, last = b.GRU(
+        x, b.weights(1, 192, 64) * 8, b.weights(1, 192, 64) * 8, None, None, hidden, hidden_size=64, outputs=2
+    )
+    b.update(hidden, last)
+    b.output(b.MatMul(last, b.weights(64, 80)), "audio_out")
+    return b.model(name, rate=16000)

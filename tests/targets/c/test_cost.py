@@ -35,4 +35,4 @@ def test_bytes_that_a_hop_can_touch(case):
     graph, _, weights_kib, memory_kib = case
     source = generate(graph, CPUS["avx2"])
     assert len(source.weights) <= weights_kib * 1024
-    assert source.memory_bytes <= memory_kib * 1024
+    assert source.memory.size <= memory_kib * 1024

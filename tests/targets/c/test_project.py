@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 
+from benchmarks.footprint import qemu
 from bwe.contract import Contract
 from bwe.errors import BweError
 from bwe.evaluate.bench import measure
@@ -15,11 +16,11 @@ from bwe.runtime.native import NativeBackend
 from bwe.store.sources import BUNDLED
 from bwe.targets.c import build_library, write_project
 from tests.targets import hosting
-from tests.targets.c.graphs import Builder, assert_close, random_hops, run_native, speech_like
+from tests.targets.c.graphs import Builder, assert_close, quantized, random_hops, run_native, speech_like
 
 WARNINGS = "-Wall -Wextra -Wpedantic -Wshadow -Werror"
 SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
-ARM = ["qemu-aarch64", "-cpu", "cortex-a53", "-L", "/usr/aarch64-linux-gnu"]
+ARM = qemu("cortex-a53")
 
 
 def run(*command, status=0):
@@ -83,6 +84,65 @@ def test_a_cortex_a53_gives_the_same_result_with_neon(project, tmp_path):
     check_example([*ARM, folder / "bwe_first_example"], speech_like(), tmp_path)
     code = run("aarch64-linux-gnu-objdump", "-d", folder / "bwe_first" / "libbwe_first.a")
     assert len(re.findall(r"fmla\s+v\d+\.4s", code)) > 10 * len(re.findall(r"fmadd\s+s\d+", code)) + 100
+
+
+@pytest.mark.parametrize("compiler", ["aarch64-linux-gnu-gcc", pytest.param("clang", marks=pytest.mark.full)])
+def test_one_arm_library_uses_dot_products_only_where_they_exist(compiler, tmp_path):
+    write_project(quantized(), tmp_path)
+    cross = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_C_COMPILER_TARGET=aarch64-linux-gnu"] * (compiler == "clang")
+    example = build(tmp_path, *cross, compiler=compiler) / "bwe_model_example"
+    for cpu, has_dot in (("cortex-a53", False), ("cortex-a76", True)):
+        (folder := tmp_path / cpu).mkdir()
+        check_example([*qemu(cpu), "-d", "in_asm", "-D", folder / "log", example], quantized(), folder, decibels=90)
+        assert bool(re.search(r"IN: kernel\d+_sdot", (folder / "log").read_text())) == has_dot
+
+
+BATCH_PROGRAM = """#include <bwe_model_batch.h>
+#include <math.h>
+#include <stdlib.h>
+enum { COUNT = 2 * BWE_MODEL_BATCH_TILE + 3, IN = BWE_MODEL_INPUT_SIZE, OUT = BWE_MODEL_OUTPUT_SIZE };
+static char memory[2][COUNT][BWE_MODEL_BYTES], scratch[BWE_MODEL_BATCH_BYTES + 1];
+static float in[COUNT * IN], out[COUNT * OUT], alone[OUT];
+int main(void) {
+  bwe_model *streams[2][COUNT], *active[COUNT];
+  for (int i = 0; i < 2 * COUNT; i++) streams[i % 2][i / 2] = bwe_model_create(memory[i % 2][i / 2], BWE_MODEL_BYTES);
+  double error = 0, power = 0;
+  for (int hop = 0; hop < 20; hop++) {
+    for (int i = 0; i < COUNT * IN; i++) in[i] = (float)(rand() % 200) / 100 - 1;
+    for (int i = 0; i < COUNT * OUT; i++) out[i] = 77;
+    for (int s = 0; s < COUNT; s++) active[s] = rand() % 8 ? streams[0][s] : NULL;
+    bwe_model_step_batch(scratch + 1, active, COUNT, in, out);
+    for (int s = 0; s < COUNT; s++) {
+      if (active[s]) bwe_model_step(streams[1][s], in + s * IN, alone);
+      for (int i = 0; i < OUT; i++) {
+        error += pow(out[s * OUT + i] - (active[s] ? alone[i] : 77), 2);
+        power += active[s] ? pow(alone[i], 2) : 0;
+      }
+    }
+  }
+  return !(error < 1e-9 * power);
+}
+"""
+
+
+@pytest.mark.parametrize(
+    ("graph", "compiler"),
+    [
+        (quantized, "aarch64-linux-gnu-gcc"),
+        *(
+            pytest.param(*pair, marks=pytest.mark.full)
+            for pair in [(speech_like, "aarch64-linux-gnu-gcc"), (speech_like, "clang"), (quantized, "gcc")]
+        ),
+    ],
+)
+def test_a_batch_equals_its_streams_and_leaves_idle_rows(graph, compiler, tmp_path):
+    arm = "aarch64" in compiler
+    write_project(graph(), tmp_path)
+    (tmp_path / "app.c").write_text(BATCH_PROGRAM)
+    with (tmp_path / "CMakeLists.txt").open("a") as file:
+        file.write("add_executable(app app.c)\ntarget_link_libraries(app bwe::model_batch m)")
+    folder = build(tmp_path, "-DBWE_BATCH=ON", "-DBWE_PROGRAMS=OFF", compiler=compiler, flags="" if arm else SANITIZERS)
+    run(*qemu("cortex-a76") * arm, folder / "app")
 
 
 def test_library_needs_only_libm_and_exports_only_prefixed_names(built):
@@ -155,3 +215,15 @@ def test_bundled_models(name, compiler, tmp_path):
     write_project(model, tmp_path)
     folder = build(tmp_path, compiler=compiler, flags=SANITIZERS if compiler == "gcc" else "")
     check_example([*ARM * arm, folder / f"bwe_{name}_example"], model, tmp_path, hops=8, decibels=80)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("name", "decibels"), [("ubgan_blind", 60), ("streamwsr_8k", 35)])
+def test_bundled_int8_models_on_both_kinds_of_arm(name, decibels, tmp_path):
+    """A sum in another order can move a value to the next 8-bit code, so the limits are near INT8's own error."""
+    model = step_graph(name, "int8")
+    write_project(model, tmp_path)
+    example = build(tmp_path, compiler="aarch64-linux-gnu-gcc") / f"bwe_{name}_example"
+    for cpu in ("cortex-a53", "cortex-a76"):
+        (tmp_path / cpu).mkdir()
+        check_example([*qemu(cpu), example], model, tmp_path / cpu, hops=8, decibels=decibels)

@@ -1,16 +1,23 @@
 include(GNUInstallDirs)
 
-add_library(@prefix@ model.c weights.c)
-add_library(bwe::@name@ ALIAS @prefix@)
-set_target_properties(@prefix@ PROPERTIES
-  C_STANDARD 11 EXPORT_NAME @name@ POSITION_INDEPENDENT_CODE ON PUBLIC_HEADER include/@prefix@.h)
-target_include_directories(@prefix@ PUBLIC
-  "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
-# Unoptimised kernels cannot keep up with real time, so these flags apply to a debug build too.
-target_compile_options(@prefix@ PRIVATE @flags@)
-target_link_libraries(@prefix@ PRIVATE m)
+function(bwe_add_library name)
+  add_library(bwe_${name} ${ARGN})
+  add_library(bwe::${name} ALIAS bwe_${name})
+  set_target_properties(bwe_${name} PROPERTIES
+    C_STANDARD 11 EXPORT_NAME ${name} POSITION_INDEPENDENT_CODE ON PUBLIC_HEADER include/bwe_${name}.h)
+  target_include_directories(bwe_${name} PUBLIC
+    "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
+  # Unoptimised kernels cannot keep up with real time, so these flags apply to a debug build too.
+  target_compile_options(bwe_${name} PRIVATE @flags@)
+  target_link_libraries(bwe_${name} PRIVATE m)
+  install(TARGETS bwe_${name} EXPORT @prefix@)
+endfunction()
 
-install(TARGETS @prefix@ EXPORT @prefix@)
+bwe_add_library(@name@ model.c weights.c)
+if(BWE_BATCH)
+  bwe_add_library(@name@_batch batch.c batch_weights.c)
+  target_link_libraries(@prefix@_batch PUBLIC @prefix@)
+endif()
 install(EXPORT @prefix@ NAMESPACE bwe:: FILE @prefix@-config.cmake DESTINATION "${CMAKE_INSTALL_LIBDIR}/cmake/@prefix@")
 
 if(BWE_PROGRAMS)

@@ -1,0 +1,193 @@
+"""One stream's kernels, rewritten to advance a tile of several streams.
+
+State and signals stay each stream's own, wherever they lie. Scratch belongs to the tile, in one of two layouts:
+
+- *Interleaved*: element `i` of every stream is one run of memory, so the streams fill the vectors of every kernel,
+  however small or scattered its own axes are. That suits a small network.
+- *Side by side*: each stream has a copy. A product with large weights takes the streams as rows, and so reads those
+  once, and the other kernels run for one stream after another.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from bwe.runtime.native import SMALLEST_TILE
+from bwe.targets.c.expression import QUAD, Buffer, Expr, Kernel, Role, View
+from bwe.targets.c.layout import dense_strides
+from bwe.targets.c.lower import Program
+from bwe.targets.c.memory import Memory, aligned
+from bwe.targets.c.target import Target
+
+_L2_BYTES = 1 << 19  # the cache that an interleaved tile must not outgrow, on most x86 and Arm cores
+_LARGE_WEIGHTS = 4096  # bytes; smaller ones stay in the L1 cache from one stream to the next
+_FEW_USES = 4  # of a weight in one stream's hop; from there on, that stream alone fills a register tile
+_LARGEST_TILE = 16  # streams; those left over run alone, so a larger tile would waste what it gains
+
+
+@dataclass(frozen=True)
+class Together:
+    """A kernel whose first axis is the streams."""
+
+    kernel: Kernel
+
+
+@dataclass(frozen=True)
+class InTurn:
+    """One stream's kernel, run for each. Its scratch views are the first stream's."""
+
+    kernel: Kernel
+
+
+@dataclass(frozen=True)
+class Move:
+    """`count` words between each stream's `own` memory and the tile's interleaved scratch."""
+
+    own: View
+    scratch: View
+    count: int
+    inwards: bool
+
+
+Step = Together | InTurn | Move
+
+
+def is_own(view: View) -> bool:
+    """Whether this lies in a stream's own memory."""
+    return view.buffer.root()[0].role in (Role.STATE, Role.SIGNAL)
+
+
+class Tile:
+    """`steps` advance so many `streams`. `pitch` is the bytes between two streams' parts of a scratch buffer."""
+
+    def __init__(self, program: Program, memory: Memory, target: Target) -> None:
+        # With two vectors of streams, a product loads a weight for every two multiply-adds, which keeps them busy.
+        sizes = [count for count in (2 * target.lanes, target.lanes) if SMALLEST_TILE <= count <= _LARGEST_TILE]
+        fitting = [count for count in sizes if count * memory.size <= _L2_BYTES and _can_interleave(program)]
+        self.interleaved, self.streams = bool(fitting), max(fitting, default=SMALLEST_TILE)
+        self.steps: list[Step] = []
+        self.pitch: dict[Buffer, int] = {}
+        self._buffers: dict[Buffer, Buffer] = {}
+        for kernel in program.kernels:
+            self._add(kernel)
+
+    def _add(self, kernel: Kernel) -> None:
+        if self.interleaved and (move := self._move(kernel)):
+            self.steps.append(move)
+        elif (self.interleaved or _gains_as_rows(kernel)) and _can_stage(kernel):
+            self._add_together(kernel)
+        else:
+            self.steps.append(InTurn(self._rewritten(kernel, together=False)))
+
+    def _add_together(self, kernel: Kernel) -> None:
+        """A kernel needs one stride from stream to stream, so what is their own goes by way of scratch."""
+        staged = {}
+        for view in filter(is_own, kernel.expr.views()):
+            start, count = _span(view, kernel)
+            staged[view] = copy = View(Buffer(count, view.buffer.dtype), -start, view.strides)
+            source = View(view.buffer, view.offset + start, (1,))
+            self._add_copy(View(copy.buffer, 0, (1,)), source, (count,), _kind(view, kernel.expr))
+        out = kernel.out
+        if is_own(out):
+            start, count = _span(out, kernel)
+            out = View(Buffer(count, out.buffer.dtype), -start, out.strides)
+        inner = Kernel(out, kernel.shape, kernel.expr.with_views(lambda view: staged.get(view, view)))
+        self.steps.append(Together(self._rewritten(inner, together=True)))
+        if is_own(kernel.out):
+            self._add_copy(kernel.out, out, kernel.shape, kernel.expr.kind)
+
+    def _add_copy(self, to: View, source: View, shape: tuple[int, ...], kind: str) -> None:
+        copy = Kernel(to, shape, Expr("load", kind, view=source))
+        self.steps.append((self.interleaved and self._move(copy)) or InTurn(self._rewritten(copy, together=False)))
+
+    def _move(self, kernel: Kernel) -> Move | None:
+        """The kernel as a move, if all it does is copy one block of words into or out of a stream's own memory."""
+        out, source = kernel.out, kernel.expr.view
+        if not source or kernel.expr.args or source.buffer.dtype != out.buffer.dtype or out.buffer.dtype.itemsize != 4:
+            return None
+        own, scratch = (source, out) if is_own(source) else (out, source)
+        order = sorted(range(len(kernel.shape)), key=lambda axis: -out.strides[axis])
+        is_block = source.strides == out.strides == dense_strides(kernel.shape, order)
+        if not is_block or not is_own(own) or scratch.buffer.root()[0].role is not Role.SCRATCH:
+            return None
+        return Move(own, self._view(scratch, together=False), math.prod(kernel.shape), own is source)
+
+    def _rewritten(self, kernel: Kernel, together: bool) -> Kernel:
+        done: dict[Expr, Expr] = {}
+
+        def rebuild(node: Expr) -> Expr:
+            if node not in done:
+                view = node.view and self._view(node.view, together)
+                spread = self.interleaved and view and node.args and view.buffer.root()[0] in self.pitch
+                value = node.value * self.streams if spread else node.value  # an index's stride
+                done[node] = replace(node, args=tuple(map(rebuild, node.args)), view=view, value=value)
+            return done[node]
+
+        shape = (self.streams, *kernel.shape) if together else kernel.shape
+        return Kernel(self._view(kernel.out, together), shape, rebuild(kernel.expr))
+
+    def _view(self, view: View, together: bool) -> View:
+        step = 0
+        if view.buffer.root()[0].role is Role.SCRATCH:
+            buffer, scale = self._buffer(view.buffer), self.streams if self.interleaved else 1
+            view = View(buffer, view.offset * scale, tuple(stride * scale for stride in view.strides))
+            step = self.pitch[buffer.root()[0]] // buffer.dtype.itemsize
+        return replace(view, strides=(step, *view.strides)) if together else view
+
+    def _buffer(self, buffer: Buffer) -> Buffer:
+        """The tile's counterpart of one stream's scratch buffer."""
+        if buffer not in self._buffers:
+            itemsize = buffer.dtype.itemsize
+            self._buffers[buffer] = tiled = Buffer(aligned(buffer.nbytes) // itemsize * self.streams, buffer.dtype)
+            if buffer.home:
+                tiled.home = self._buffer(buffer.home[0]), buffer.home[1] * (self.streams if self.interleaved else 1)
+            else:
+                self.pitch[tiled] = itemsize if self.interleaved else aligned(buffer.nbytes)
+        return self._buffers[buffer]
+
+
+def _can_interleave(program: Program) -> bool:
+    """Dot products read bytes in fours, which must then be neighbours."""
+    reductions = (kernel.expr.reduction() for kernel in program.kernels)
+    return not any(reduction and reduction.op == "reduce_dot" for reduction in reductions)
+
+
+def _extents(kernel: Kernel) -> tuple[int, ...]:
+    reduction = kernel.expr.reduction()
+    return kernel.shape + (reduction.extents if reduction else ())
+
+
+def _span(view: View, kernel: Kernel) -> tuple[int, int]:
+    """Where the elements that `kernel` reaches through `view` start, from its offset, and how far they stretch."""
+    reaches = [stride * (size - 1) for stride, size in zip(view.strides, _extents(kernel), strict=False)]
+    return sum(reach for reach in reaches if reach < 0), 1 + sum(map(abs, reaches))
+
+
+def _kind(view: View, expr: Expr) -> str:
+    return next(node.kind for node in expr.nodes() if node.view == view)
+
+
+def _can_stage(kernel: Kernel) -> bool:
+    """Whether the kernel's part of a stream's own memory is known now, and takes less to copy than to work on."""
+    if any(node.view and node.args and is_own(node.view) for node in kernel.expr.nodes()):
+        return False
+    own = list(filter(is_own, (kernel.out, *kernel.expr.views())))
+    if any(view.buffer.dtype == QUAD for view in own):
+        return False
+    work = math.prod(_extents(kernel)) * kernel.expr.cost()
+    return sum(_span(view, kernel)[1] for view in own) <= work
+
+
+def _gains_as_rows(kernel: Kernel) -> bool:
+    """Whether it reads each of many weights only a few times, and less than that of a stream's own memory."""
+    if not (reduction := kernel.expr.reduction()):
+        return False
+    extents = _extents(kernel)
+    own_bytes = sum(_span(view, kernel)[1] * view.buffer.dtype.itemsize for view in filter(is_own, kernel.expr.views()))
+    for view in reduction.args[0].views():
+        count = math.prod(size for size, stride in zip(extents, view.strides, strict=True) if stride)
+        is_large = count * view.buffer.dtype.itemsize >= max(_LARGE_WEIGHTS, own_bytes)
+        if view.buffer.role is Role.CONSTANT and is_large and math.prod(extents) < _FEW_USES * count:
+            return True
+    return False

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from bwe.targets.c.expression import BOOL, DOUBLE, FLOAT, INT, QUAD, REDUCTIONS, Expr
+from bwe.targets.c.expression import BOOL, DOTS, DOUBLE, FLOAT, INT, PAIR, QUAD, REDUCTIONS, Expr
 from bwe.targets.c.schedule import Loop, Nest
 
 _LINE_BYTES, _PREFETCH_BYTES = 64, 4096
@@ -18,6 +18,8 @@ _SCALARS = {FLOAT: "float", BOOL: "float", INT: "int64_t", DOUBLE: "double"}
 _SUFFIXES = {FLOAT: "1", BOOL: "1", INT: "i", DOUBLE: "d", _SUMS: "1"}
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 _IDENTITIES = {"add": 0, "mul": 1, "max": -math.inf, "min": math.inf}
+# Each round of a transposition. The first two stay within blocks of four lanes, where x86 shuffles fastest.
+_SHUFFLES = [("even", "odd")] * 2 + [("even_blocks", "odd_blocks")] * 2
 _STORAGE = {"float32": "float", "float64": "double", "float16": "uint16_t", "bool": "uint8_t"}
 
 
@@ -26,7 +28,7 @@ def c_type(dtype: np.dtype) -> str:
 
 
 def _element_type(dtype: np.dtype) -> str:
-    return "float" if dtype == QUAD else c_type(dtype)
+    return "float" if dtype == QUAD else "byte_pair" if dtype == PAIR else c_type(dtype)
 
 
 def literal(value: float, kind: str) -> str:
@@ -171,13 +173,17 @@ class _Function:
         pointer, dtype, stride = self.pointers[slot], self.dtypes[slot], point.lanes.strides[slot]
 
         def element(at: str) -> str:
-            return f"widen({pointer}[{at}])" if dtype == np.float16 else f"({_SCALARS[kind]}){pointer}[{at}]"
+            convert = "widen" if dtype == np.float16 else "widen_pair" if dtype == PAIR else f"({_SCALARS[kind]})"
+            return f"{convert}({pointer}[{at}])"
 
         if point.width == 1 or not stride:
             return self.let(element(index), kind, 1)
         if stride == 1:
             text = f"load_{_element_type(dtype)}_{point.width}({pointer} + {index})"
             return self.let(f"held_{point.width}({text})" if self.nest.shares(slot) else text, kind, point.width)
+        if stride == -1:
+            text = f"load_{_element_type(dtype)}_{point.width}({pointer} + {index} - {point.width - 1})"
+            return self.let(f"reversed_{point.width}({text})", kind, point.width)
         elements = ", ".join(element(f"{index} + {lane * stride}") for lane in range(point.width))
         return self.let(f"{{{elements}}}", kind, point.width)
 
@@ -186,12 +192,12 @@ class _Function:
         rows, row = self.nest.rows, dict(point.steps)[self.nest.rows]
         starts = (point.offset(slot) - row + lane * point.lanes.strides[slot] for lane in range(point.width))
         block = [self.load(slot, str(start), kind, replace(point, lanes=rows)) for start in starts]
-        for _ in range(point.width.bit_length() - 1):
-            block = self.deinterleave("even", block) + self.deinterleave("odd", block)
+        for even, odd in _SHUFFLES[: point.width.bit_length() - 1]:
+            block = self.deinterleave(even, block) + self.deinterleave(odd, block)
         return replace(block[row], kind=kind)
 
     def deinterleave(self, half: str, vectors: list[_Value]) -> list[_Value]:
-        """The even or odd lanes of each pair of vectors. An odd one out pairs with itself."""
+        """One of the _SHUFFLES of each pair of vectors. An odd one out pairs with itself."""
         pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
         return [self.let(self.call(half, pair, pair[0].width), FLOAT, pair[0].width) for pair in pairs]
 
@@ -206,7 +212,7 @@ class _Function:
             element = f"{name}[{lane}]" if point.width > 1 else name
             convert = "narrow" if dtype == np.float16 else f"({c_type(dtype)})"
             if np.issubdtype(dtype, np.integer) and value.kind != INT:
-                element = f"integer({element})"
+                element = f"integer(round_1({element}))"
             self.line(f"{pointer}[{offset + lane * stride}] = {convert}({element});")
 
     def tile(self, tap: int = 0) -> list[_Point]:
@@ -229,7 +235,7 @@ class _Function:
         """Add the term at `point` to `total`, without its first `skipped` lanes."""
         op, body = _combiner(reduction), reduction.args[0]
         if op == "dot":
-            op, terms = f"dot{'u' if body.value else 's'}", [self.evaluate(arg, point) for arg in body.args]
+            op, terms = DOTS[int(body.value)], [self.evaluate(arg, point) for arg in body.args]
         elif op == "add" and body.op == "mul" and body.kind != INT and not skipped:
             op, terms = "fma", [self.evaluate(arg, point) for arg in body.args]
         else:
@@ -284,8 +290,8 @@ class _Function:
                 add_vector(lanes.size - width, width - rest)
 
         # Each round halves the lanes that a row occupies and packs two vectors into one, until lane i is row i.
-        for _ in range(width.bit_length() - 1):
-            halves = zip(self.deinterleave("even", totals), self.deinterleave("odd", totals), strict=True)
+        for even, odd in _SHUFFLES[: width.bit_length() - 1]:
+            halves = zip(self.deinterleave(even, totals), self.deinterleave(odd, totals), strict=True)
             totals = [self.let(self.call(op, pair, width), FLOAT, width) for pair in halves]
         for row in range(0, rows.size, nest.row_width):
             point = _Point([(rows, row)], rows, nest.row_width)

@@ -19,8 +19,11 @@ DTYPES: dict[str, np.dtype] = {
     INT: np.dtype(np.int64),
     DOUBLE: np.dtype(np.float64),
 }
-# Four 8-bit integers, carried through float registers as bits until a dot-product instruction reads them.
+# Four 8-bit integers or two of 16, carried through float registers as bits until a dot-product instruction reads them.
 QUAD = np.dtype("V4")
+PAIR = np.dtype("V2")  # two 8-bit integers, which a load widens to 16 bits each
+# A `dot` node's value is its place here: by the first operand's signed bytes, unsigned bytes or 16-bit words.
+DOTS = ("dots", "dotu", "dotw")
 
 REDUCTIONS = {"reduce_add", "reduce_mul", "reduce_max", "reduce_min", "reduce_dot"}
 # Rough vector instructions an operation; those not listed take one.

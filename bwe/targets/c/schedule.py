@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bwe.targets.c.expression import BOOL, FLOAT, QUAD, SCALAR_OPERATIONS, Buffer, Expr, Kernel, Role, View
+from bwe.targets.c.expression import BOOL, DOTS, FLOAT, PAIR, QUAD, SCALAR_OPERATIONS, Buffer, Expr, Kernel, Role, View
 from bwe.targets.c.layout import dense_strides
 from bwe.targets.c.target import Target
 
-VECTOR_DTYPES = {np.dtype(name) for name in ("float32", "float16", "int8", "uint8")} | {QUAD}
+VECTOR_DTYPES = {np.dtype(name) for name in ("float32", "float16", "int16", "int8", "uint8")} | {QUAD, PAIR}
 # The numbers in this file only rank tilings, every one of which computes the same. Those that do not follow from how
 # processors are built are round estimates, which `python -m benchmarks` can judge.
 _UNROLLED_TAPS = 9  # a 3 x 3 kernel, and any shorter one, runs without a loop
@@ -126,11 +126,12 @@ class _Planner:
             return
         # A quarter of the registers is left for operands, and nearly all for a body that has values of its own.
         budget = self.target.registers * 3 // 4 if width > 1 and self.body_cost <= 2 else 4
+        product = self.body.op == "dot" and DOTS[int(self.body.value)] == "dotw"  # has a register until it is added
         for rows in others or [self.unit]:
             for count in _tile_sizes(vectors, budget):
                 fitting = (n for n in _tile_sizes(rows.size, budget // count) if n <= _TALLEST_TILE)
                 for height in sorted(fitting)[-3:]:
-                    if count * height + min(count, height) < self.target.registers:
+                    if count * height + min(count, height) + product < self.target.registers:
                         yield self._tiled(lanes, width, count, rows, height)
 
     def _tiled(self, lanes: Loop, width: int, count: int, rows: Loop, height: int) -> list[Nest]:
@@ -185,7 +186,7 @@ class _Planner:
         def moves(slot: int) -> float:
             """Loads or stores of one access in a tile."""
             stride = nest.lanes.strides[slot]
-            gathered = stride not in (0, 1) and not self.fixed[slot]
+            gathered = stride not in ((-1, 0, 1) if slot else (0, 1)) and not self.fixed[slot]
             each = (math.log2(nest.width) if nest.transposes(slot) else 2 * nest.width) if gathered else 1
             count = vectors * each if stride else 1
             return count * (nest.rows.size if nest.rows.strides[slot] else 1)

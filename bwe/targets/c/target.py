@@ -15,6 +15,7 @@ class Target:
     halves: bool  # one instruction widens FP16 to FP32, so weights may be stored narrow
     dot: str | None = None  # has 8-bit dot products, whose first operand is "signed" or "unsigned"
     flags: tuple[str, ...] = ()  # what a CMake project adds to enable the instructions
+    words_from: int | None = None  # the uses of each 8-bit weight that repay widening it for 16-bit dot products
 
     @staticmethod
     def of(macros: Collection[str]) -> Target:
@@ -22,16 +23,17 @@ class Target:
         if "__AVX512F__" in macros:
             return Target(16, 32, True, "unsigned" if "__AVX512VNNI__" in macros else "signed")
         if "__AVX2__" in macros:
-            return Target(8, 16, "__F16C__" in macros, "unsigned" if "__AVXVNNI__" in macros else "signed")
+            halves = "__F16C__" in macros
+            return Target(8, 16, halves, "unsigned") if "__AVXVNNI__" in macros else Target(8, 16, halves, "signed", (), 2)
         if "__aarch64__" in macros:
             return CPUS["neon"]
-        return Target(4, 16, False, "signed" if "__SSE2__" in macros else None)
+        return Target(4, 16, False, "signed", words_from=1) if "__SSE2__" in macros else Target(4, 16, False)
 
 
 CPUS = {
     "neon": Target(4, 32, True, "signed"),
-    "avx2": Target(8, 16, True, "signed", ("-march=x86-64-v3",)),
+    "avx2": Target(8, 16, True, "signed", ("-march=x86-64-v3",), words_from=2),
     "avx512": Target(16, 32, True, "unsigned", ("-march=x86-64-v4", "-mavx512vnni")),
 }
 # An engine maps values to x86's 16 registers and keeps some for itself: 12 ran fastest in V8, of 10 to 16.
-WASM = Target(4, 12, False, "signed", ("-msimd128",))
+WASM = Target(4, 12, False, "signed", ("-msimd128",), words_from=1)

@@ -62,6 +62,7 @@ typedef union {
   uint32_t bits;
   int8_t bytes[4];
   uint8_t unsigned_bytes[4];
+  int16_t shorts[2];
 } word;
 
 INLINE float widen(uint16_t half) {
@@ -126,6 +127,16 @@ typedef int32_t int32x1;
   }
 DOT(dots_1, bytes)
 DOT(dotu_1, unsigned_bytes)
+
+/* Where those take several instructions, two 16-bit products are quicker. The weights are still stored as bytes. */
+typedef struct {
+  int8_t first, second;
+} byte_pair;
+INLINE float widen_pair(byte_pair pair) { return (word){.shorts = {pair.first, pair.second}}.real; }
+INLINE int32_t dotw_1(int32_t sum, float a, float b) {
+  word x = {.real = a}, y = {.real = b};
+  return sum + x.shorts[0] * y.shorts[0] + x.shorts[1] * y.shorts[1];
+}
 INLINE float dot_sum_1(int32_t sum) { return (float)sum; }
 
 #define W 4

@@ -22,7 +22,9 @@
 
 #define SAME(x, lane) x
 #define PLUS(x, lane) x + lane
-#define ALTERNATE(x, lane) x + 2 * lane
+#define MINUS(x, lane) x - lane
+#define ALTERNATE(x, lane) x + lane % 2 * 2 + lane / 2 % 2 * W + lane / 4 * 4
+#define ALTERNATE_BLOCKS(x, lane) x + lane % 4 + lane / 4 * 8
 #define ELEMENT(x, lane) x[lane]
 #ifdef __clang__
 #define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
@@ -36,6 +38,9 @@ typedef uint32_t U __attribute__((vector_size(4 * W)));
 typedef float N(floats) __attribute__((vector_size(4 * W), aligned(4), may_alias));
 typedef uint16_t N(halves) __attribute__((vector_size(2 * W), aligned(2), may_alias));
 typedef int8_t N(bytes) __attribute__((vector_size(W), aligned(1), may_alias));
+typedef int8_t N(byte_pairs) __attribute__((vector_size(2 * W), aligned(1), may_alias));
+typedef int16_t N(shorts) __attribute__((vector_size(2 * W), aligned(2), may_alias));
+typedef int16_t N(short_pairs) __attribute__((vector_size(4 * W)));
 
 INLINE F N(splat)(float x) { return (F){EVERY(SAME, x)}; }
 INLINE F N(load_float)(const float *p) { return *(const N(floats) *)p; }
@@ -98,10 +103,17 @@ INLINE F N(load_uint8_t)(const uint8_t *p) {
 INLINE F N(load_int8_t)(const int8_t *p) { return __builtin_convertvector(((I){EVERY(ELEMENT, p)}), F); }
 INLINE F N(load_uint8_t)(const uint8_t *p) { return __builtin_convertvector(((I){EVERY(ELEMENT, p)}), F); }
 #endif
-INLINE void N(store_int8_t)(int8_t *p, F x) {
-  *(N(bytes) *)p = __builtin_convertvector(__builtin_convertvector(x, I), N(bytes));
+
+INLINE F N(load_byte_pair)(const byte_pair *p) {
+#if defined(X86) && W == 8
+  return (F)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)p));
+#elif defined(X86) && W == 4
+  __m128i bytes = _mm_loadl_epi64((const __m128i *)p);
+  return (F)_mm_srai_epi16(_mm_unpacklo_epi8(bytes, bytes), 8);
+#else
+  return (F)__builtin_convertvector(*(const N(byte_pairs) *)p, N(short_pairs));
+#endif
 }
-INLINE void N(store_uint8_t)(uint8_t *p, F x) { N(store_int8_t)((int8_t *)p, x); }
 
 INLINE F N(select)(I mask, F a, F b) { return (F)((mask & (I)a) | (~mask & (I)b)); }
 INLINE F N(where)(F condition, F a, F b) { return N(select)(condition != 0, a, b); }
@@ -111,6 +123,11 @@ INLINE F N(equal)(F a, F b) { return (F)((a == b) & (I)N(splat)(1)); }
 INLINE F N(skip)(F x, int lanes, float fill) { return N(select)((I){EVERY(PLUS, 0)} < lanes, N(splat)(fill), x); }
 INLINE F N(even)(F a, F b) { return SHUFFLE(a, b, EVERY(ALTERNATE, 0)); }
 INLINE F N(odd)(F a, F b) { return SHUFFLE(a, b, EVERY(ALTERNATE, 1)); }
+#if W > 4
+INLINE F N(even_blocks)(F a, F b) { return SHUFFLE(a, b, EVERY(ALTERNATE_BLOCKS, 0)); }
+INLINE F N(odd_blocks)(F a, F b) { return SHUFFLE(a, b, EVERY(ALTERNATE_BLOCKS, 4)); }
+#endif
+INLINE F N(reversed)(F x) { return SHUFFLE(x, x, EVERY(MINUS, W - 1)); }
 INLINE F N(neg)(F x) { return -x; }
 INLINE F N(abs)(F x) { return (F)((I)x & INT32_MAX); }
 INLINE F N(fma)(F sum, F a, F b) { return sum + a * b; }
@@ -154,6 +171,35 @@ INLINE F N(round)(F x) {
 #endif
 }
 
+/* A store of integers rounds like that. Its values are within the type's range. */
+#if defined(X86) && W < 16
+INLINE __m128i N(packed)(F x) {
+  XI whole = X86(cvtps_epi32)(x);
+#if W == 8
+  return _mm_packs_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1));
+#else
+  return _mm_packs_epi32(whole, whole);
+#endif
+}
+INLINE void N(store_low)(void *p, __m128i x, size_t bytes) { __builtin_memcpy(p, &x, bytes); }
+INLINE void N(store_int16_t)(int16_t *p, F x) { N(store_low)(p, N(packed)(x), 2 * W); }
+INLINE void N(store_int8_t)(int8_t *p, F x) { N(store_low)(p, _mm_packs_epi16(N(packed)(x), N(packed)(x)), W); }
+INLINE void N(store_uint8_t)(uint8_t *p, F x) { N(store_low)(p, _mm_packus_epi16(N(packed)(x), N(packed)(x)), W); }
+#else
+INLINE I N(whole)(F x) {
+#if defined(X86)
+  return (I)X86(cvtps_epi32)(x);
+#elif defined(NEON)
+  return vcvtnq_s32_f32(x);
+#else
+  return (I)(x + 0x1.8p23f) - (I)N(splat)(0x1.8p23f);
+#endif
+}
+INLINE void N(store_int16_t)(int16_t *p, F x) { *(N(shorts) *)p = __builtin_convertvector(N(whole)(x), N(shorts)); }
+INLINE void N(store_int8_t)(int8_t *p, F x) { *(N(bytes) *)p = __builtin_convertvector(N(whole)(x), N(bytes)); }
+INLINE void N(store_uint8_t)(uint8_t *p, F x) { N(store_int8_t)((int8_t *)p, x); }
+#endif
+
 INLINE F N(floor)(F x) {
   F nearest = N(round)(x);
   return nearest - N(less)(x, nearest);
@@ -175,11 +221,13 @@ INLINE F N(exp)(F x) {
   return scale + scale * rest;
 }
 
-/* From e^2x - 1, so that quiet signals keep their relative accuracy. */
+/* A ratio of polynomials, fitted to a relative error of 2e-7. The last step makes the far ends exactly 1. */
 INLINE F N(tanh)(F x) {
-  F scale, rest = N(exp_parts)(N(clamp)(x + x, -20, 20), &scale);
-  F grown = scale * rest + (scale - 1);
-  return grown / (grown + 2);
+  x = N(clamp)(x, -8, 8);
+  F s = x * x;
+  F above = 1 + s * (0.129303575f + s * (0.00295581065f + s * 1.14751451e-5f));
+  F below = 1 + s * (0.462636117f + s * (0.0238357975f + s * (2.3931534e-4f + s * 2.47324261e-7f)));
+  return x * above / below;
 }
 
 INLINE F N(erf)(F x) {
@@ -207,11 +255,24 @@ INLINE F N(sine)(F x, float phase) {
 INLINE F N(sin)(F x) { return N(sine)(x, 0); }
 INLINE F N(cos)(F x) { return N(sine)(x, 0.5f); }
 
+#if defined(X86) && W < 16
+/* Left to itself, GCC makes all of a tile's products before it adds any, and runs out of registers. */
+INLINE I N(add_pairs)(I sum, XI a, XI b) {
+#if defined(__AVX2__) && !defined(__clang__)
+  XI products;
+  __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=x"(products) : "x"(a), "x"(b));
+  return sum;
+#else
+  return sum + (I)X86(madd_epi16)(a, b);
+#endif
+}
+#endif
+
 /* 8-bit dot products, as in bwe_kernels.h. The bytes of b are never -128. */
 INLINE I N(dots)(I sum, F a, F b) {
 #if defined(X86) && W < 16 && defined(__SSSE3__)
   XI pairs = X86(maddubs_epi16)(X86(abs_epi8)((XI)a), X86(sign_epi8)((XI)b, (XI)a));
-  return sum + (I)X86(madd_epi16)(pairs, X86(set1_epi16)(1));
+  return N(add_pairs)(sum, pairs, X86(set1_epi16)(1));
 #elif defined(X86) && (W < 16 || defined(__AVX512BW__))
   XI even_a = X86(srai_epi16)(X86(slli_epi16)((XI)a, 8), 8), odd_a = X86(srai_epi16)((XI)a, 8);
   XI even_b = X86(srai_epi16)(X86(slli_epi16)((XI)b, 8), 8), odd_b = X86(srai_epi16)((XI)b, 8);
@@ -240,6 +301,16 @@ INLINE I N(dotu)(I sum, F a, F b) {
   /* An unsigned byte is a signed one plus 128. */
   F flip = (F)((U){EVERY(SAME, 0x80808080u)});
   return N(dots)(sum, (F)((U)a ^ (U)flip), b) - N(dots)((I){0}, flip, b);
+#endif
+}
+
+INLINE I N(dotw)(I sum, F a, F b) {
+#if defined(X86) && W < 16
+  return N(add_pairs)(sum, (XI)a, (XI)b);
+#elif defined(WASM)
+  return sum + wasm_i32x4_dot_i16x8((v128_t)a, (v128_t)b);
+#else
+  return sum + ((I)((U)a << 16) >> 16) * ((I)((U)b << 16) >> 16) + ((I)a >> 16) * ((I)b >> 16);
 #endif
 }
 INLINE F N(dot_sum)(I sum) { return __builtin_convertvector(sum, F); }

@@ -187,7 +187,9 @@ def quantize(node: Operation) -> Tensor:
     shift = limits.min - np.iinfo(dtype).min
     zero = _per_axis(node, 2).value
     assert zero is not None
-    steps = apply("round", node[0] * _reciprocal(_per_axis(node, 1))) + Tensor.constant(zero + shift, FLOAT)
+    steps = node[0] * _reciprocal(_per_axis(node, 1))
+    if np.any(zero + shift):  # otherwise the store rounds, and the rest is short enough to end the kernel before it
+        steps = apply("round", steps) + Tensor.constant(zero + shift, FLOAT)
     codes = clip(steps, limits.min, limits.max)
     return _dequantized(codes.copy(codes.order(), storage), Tensor.constant(shift, FLOAT), Tensor.constant(1, FLOAT))
 

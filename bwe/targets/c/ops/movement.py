@@ -5,9 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from bwe.targets.c.expression import INT
+from bwe.targets.c.layout import LANES
 from bwe.targets.c.ops.arithmetic import clip
 from bwe.targets.c.ops.operation import Operation, rule
 from bwe.targets.c.tensor import Tensor, apply, concat, pad, take
+
+_RUN_ELEMENTS = 32  # that take as long to fetch by their indices as a kernel that copies one run
 
 
 def select(x: Tensor, axis: int, positions: np.ndarray) -> Tensor:
@@ -15,8 +18,17 @@ def select(x: Tensor, axis: int, positions: np.ndarray) -> Tensor:
     steps = set(np.diff(positions).tolist()) or {1}
     if len(steps) == 1:
         return x.slice(axis, int(positions[0]), len(positions), steps.pop())
+    runs = _runs(positions)
+    straight = all(len(run) == np.ptp(run) + 1 >= LANES // 2 for run in runs)
+    if straight and len(runs) * _RUN_ELEMENTS <= x.size // x.shape[axis] * len(positions):
+        return concat([select(x.stored(), axis, run) for run in runs], axis)
     indices = Tensor.constant(positions.reshape(-1, *[1] * (x.rank - axis - 1)))
     return take(x, axis, indices.broadcast((*x.shape[:axis], len(positions), *x.shape[axis + 1 :])))
+
+
+def _runs(positions: np.ndarray) -> list[np.ndarray]:
+    """`positions` cut wherever they stop rising or falling by one."""
+    return np.split(positions, np.flatnonzero(np.abs(np.diff(positions)) != 1) + 1)
 
 
 def _in_range(indices: Tensor, length: int) -> Tensor:

@@ -9,14 +9,14 @@ from dataclasses import replace
 import numpy as np
 
 from bwe.graph.operators import einsum_labels
-from bwe.targets.c.expression import FLOAT, QUAD, Buffer, Expr, Role, View
+from bwe.targets.c.expression import DOTS, FLOAT, PAIR, QUAD, Buffer, Expr, Role, Shape, View
 from bwe.targets.c.layout import LANES
+from bwe.targets.c.ops.matrices import structured_product
 from bwe.targets.c.ops.operation import Operation, rule
 from bwe.targets.c.target import Target
-from bwe.targets.c.tensor import Tensor, take
+from bwe.targets.c.tensor import Tensor
 
 _ROWS_TO_TRANSPOSE = 8  # that repay copying a signal so that its columns fill vectors
-_SPARSE_COST = 12  # dense multiply-adds that take as long as one with an index, when each weight is read for one use
 
 
 def product(x: Tensor, weights: Tensor, summed: int, target: Target) -> Tensor:
@@ -26,8 +26,8 @@ def product(x: Tensor, weights: Tensor, summed: int, target: Target) -> Tensor:
     codes, scale = _factored(weights, summed)
     if scale is not None and (result := _byte_product(x, codes, scale, summed, target)):
         return result.reshape(*kept)
-    x, codes = _without_zeros(_expanded(x).stored(), codes.stored(), summed)
-    total = (x * codes).reduce("add", axes)
+    x, codes = _expanded(x).stored(), codes.stored()
+    total = structured_product(x, codes, summed, target) or (x * codes).reduce("add", axes)
     return (total if scale is None else total * Tensor.constant(scale, FLOAT)).reshape(*kept)
 
 
@@ -38,23 +38,6 @@ def _expanded(x: Tensor) -> Tensor:
         return x
     flat = Tensor((views[0].buffer.size,), x.expr.with_views(lambda view: View(view.buffer, 0, (1,)))).copy([0])
     return Tensor(x.shape, Expr("load", FLOAT, view=replace(views[0], buffer=flat.view.buffer)))
-
-
-def _without_zeros(x: Tensor, weights: Tensor, summed: int) -> tuple[Tensor, Tensor]:
-    """For a matrix as sparse as a mel filter bank, only its other entries, and `x` read at their positions."""
-    values = weights.value
-    if values is None or weights.kind != FLOAT or math.prod(weights.shape[-summed:]) != x.shape[-1]:
-        return x, weights
-    count = max(int(np.count_nonzero(values, axis=-1).max(initial=0)), 1)
-    shape = (*np.broadcast_shapes(x.shape, weights.shape)[:-1], count)
-    reused = math.prod(shape[:-1]) > math.prod(weights.shape[:-1])
-    if count * _SPARSE_COST * (4 if reused else 1) > weights.shape[-1]:
-        return x, weights
-    positions = np.argsort(values == 0, axis=-1, kind="stable")[..., :count]
-    indices = Tensor.constant(positions, dtype=np.dtype(np.int32)).broadcast(shape)
-    return take(x.broadcast((*shape[:-1], x.shape[-1])), x.rank - 1, indices), Tensor.constant(
-        np.take_along_axis(values, positions, -1), FLOAT
-    )
 
 
 def _factored(weights: Tensor, summed: int) -> tuple[Tensor, np.ndarray | None]:
@@ -70,7 +53,7 @@ def _factored(weights: Tensor, summed: int) -> tuple[Tensor, np.ndarray | None]:
 
 
 def _byte_product(x: Tensor, codes: Tensor, scale: np.ndarray, summed: int, target: Target) -> Tensor | None:
-    """The product by dot-product instructions, if `x` is quantised too and its bytes come in aligned fours."""
+    """The product by dot-product instructions, if `x` is quantised too and its codes come in aligned groups."""
     weights = codes.value
     if x.expr.op != "dequantize" or not target.dot or weights is None or weights.dtype != np.int8:
         return None
@@ -78,20 +61,37 @@ def _byte_product(x: Tensor, codes: Tensor, scale: np.ndarray, summed: int, targ
     view, depth = stored.view, x.shape[-1]
     if view is None or zero.op != "literal" or x_scale.op != "literal" or x.value is not None:
         return None
-    if view.strides[-1] != 1 or any(n % 4 for n in (depth, view.offset, *view.strides[:-1])) or weights.min() < -127:
+    uses = math.prod(np.broadcast_shapes(x.shape, weights.shape)) // weights.size
+    words = target.words_from is not None and uses >= target.words_from and view.buffer.role is Role.SCRATCH
+    group = 2 if words else 4
+    if view.strides[-1] != 1 or any(n % group for n in (depth, view.offset, *view.strides[:-1])) or weights.min() < -127:
         return None
-    quads = Buffer(view.buffer.size // 4, QUAD, home=(view.buffer, 0), writers=view.buffer.writers)
-    x_view = View(quads, view.offset // 4, (*(stride // 4 for stride in view.strides[:-1]), 1))
-    operands = [Tensor((*x.shape[:-1], depth // 4), Expr("load", FLOAT, view=x_view))]
-    packed = np.ascontiguousarray(weights).view(QUAD)
-    operands.append(Tensor.of(Buffer.holding(packed), packed.shape, FLOAT))
-    shape = np.broadcast_shapes(*(operand.shape for operand in operands))
-    args = tuple(operand.broadcast(shape).expr for operand in operands)
-    axes = tuple(range(len(shape) - summed, len(shape)))
-    total = Tensor(shape, Expr("dot", FLOAT, args, value=target.dot == "unsigned")).reduce("dot", axes)
+    dot = "dotw" if words else "dotu" if target.dot == "unsigned" else "dots"
+    total = _dot(replace(view, buffer=_as_words(view.buffer)) if words else view, x.shape, weights, summed, dot)
+    axes = tuple(range(x.rank - summed, x.rank))
     if zero.value:
         total = total - Tensor.constant(zero.value * weights.sum(axes, np.int64, keepdims=True), FLOAT)
     return total * Tensor.constant(scale * x_scale.value, FLOAT)
+
+
+def _as_words(codes: Buffer) -> Buffer:
+    """The same codes in 16 bits. Whichever of the two nothing reads is never written."""
+    if "words" not in codes.copies:
+        words = codes.copies["words"] = Buffer(codes.size, np.dtype(np.int16))
+        words.writers += [replace(kernel, out=replace(kernel.out, buffer=words)) for kernel in codes.writers]
+    return codes.copies["words"]
+
+
+def _dot(codes: View, shape: Shape, weights: np.ndarray, summed: int, dot: str) -> Tensor:
+    """The sums of integer products, taking four bytes of `codes` at a time along the last axis."""
+    buffer, group = codes.buffer, QUAD.itemsize // codes.buffer.dtype.itemsize
+    quads = Buffer(buffer.size // group, QUAD, home=(buffer, 0), writers=buffer.writers)
+    view = View(quads, codes.offset // group, (*(stride // group for stride in codes.strides[:-1]), 1))
+    packed = np.ascontiguousarray(weights).view(PAIR if dot == "dotw" else QUAD)
+    x = Tensor((*shape[:-1], shape[-1] // group), Expr("load", FLOAT, view=view))
+    whole = np.broadcast_shapes(x.shape, packed.shape)
+    args = tuple(each.broadcast(whole).expr for each in (x, Tensor.of(Buffer.holding(packed), packed.shape, FLOAT)))
+    return Tensor(whole, Expr("dot", FLOAT, args, value=DOTS.index(dot))).reduce("dot", range(-summed, 0))
 
 
 def matmul(a: Tensor, b: Tensor, target: Target) -> Tensor:

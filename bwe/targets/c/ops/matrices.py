@@ -1,0 +1,119 @@
+"""Products with constant matrices whose structure saves work: bands of a filter bank, and the bases of transforms."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from bwe.targets.c.expression import FLOAT
+from bwe.targets.c.target import Target
+from bwe.targets.c.tensor import Tensor, concat, pad, take
+
+_BLOCK = 8  # outputs that share their list of inputs, unless vectors are wider
+_INDEXED_COST = 3  # dense multiply-adds that take as long as one that must first read an index
+_KERNEL_STEPS = 24  # of a sum, that take as long as starting another kernel
+_LEAST_SIDE = 64  # of a matrix whose factors can save half the work
+_LONGEST_PERIOD = 128  # enough for an FFT of 8,192 points
+_ROUNDING = 2e-7  # a few units in FP32's last place, against the largest entry
+
+
+def structured_product(x: Tensor, weights: Tensor, summed: int, target: Target) -> Tensor | None:
+    """As `(x * weights).reduce("add", ...)` over the last `summed` axes, or None where that is as quick."""
+    values, depth = weights.value, math.prod(x.shape[-summed:])
+    axes = [axis for axis, size in enumerate(weights.shape[:-summed]) if size > 1]
+    if values is None or values.dtype != np.float32 or x.kind != FLOAT or not x.size or not np.isfinite(values).all():
+        return None
+    if len(axes) != 1 or x.shape[axes[0]] > 1 or weights.shape[-summed:] != x.shape[-summed:]:
+        return None
+    matrix, block = values.reshape(-1, depth).T, max(target.lanes, _BLOCK)
+    if groups := _bands(matrix, block):
+        rows = x.reshape(-1, depth)
+        result = concat([_sparse_product(rows, positions, entries) for positions, entries in groups], 1)
+    elif factors := _butterflies(matrix, block):
+        result = _two_stages(x.reshape(-1, depth), *factors)
+    else:
+        return None
+    others = [size for axis, size in enumerate(x.shape) if axis != axes[0]]
+    result = result.slice(1, 0, matrix.shape[1]).reshape(*others[:-summed], *[1] * summed, -1)
+    return result.move(-1, axes[0])
+
+
+def _padded(matrix: np.ndarray, row_period: int, column_period: int) -> np.ndarray:
+    """With zeros up to whole periods, as `[turns, row_period, turns, column_period]`."""
+    matrix = np.pad(matrix, [(0, -len(matrix) % row_period), (0, -matrix.shape[1] % column_period)])
+    return matrix.reshape(len(matrix) // row_period, row_period, -1, column_period)
+
+
+def _bands(matrix: np.ndarray, block: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each block of columns, the rows `[blocks, count]` that are not zero there, and their `[blocks, block, count]`.
+
+    Neighbouring blocks with about as many rows form a group. There are none if the matrix is too dense to gain.
+    """
+    if np.count_nonzero(matrix) * _INDEXED_COST > matrix.size:
+        return []
+    blocks = _padded(matrix, 1, block)[:, 0].transpose(1, 2, 0)
+    used = blocks.any(1)
+    counts = used.sum(1).clip(1)
+    spans = [slice(0, 1)]
+    for end in range(2, len(blocks) + 1):
+        joined = counts[spans[-1].start : end]
+        if joined.max() * len(joined) - joined.sum() <= _KERNEL_STEPS:
+            spans[-1] = slice(spans[-1].start, end)
+        else:
+            spans.append(slice(end - 1, end))
+    if sum(counts[span].max() * len(counts[span]) * _INDEXED_COST + _KERNEL_STEPS for span in spans) > used.size:
+        return []
+    groups = []
+    for span in spans:
+        count = counts[span].max()
+        count += -count % 4 if count > 8 else 0  # so that a long sum splits into independent chains
+        positions = np.argsort(~used[span], axis=1, kind="stable")[:, :count]
+        groups.append((positions, np.take_along_axis(blocks[span], positions[:, None], 2)))
+    return groups
+
+
+def _sparse_product(rows: Tensor, positions: np.ndarray, entries: np.ndarray) -> Tensor:
+    count, (blocks, block, terms) = rows.shape[0], entries.shape
+    indices = Tensor.constant(positions[:, None], dtype=np.dtype(np.int32)).broadcast((count, blocks, block, terms))
+    inputs = take(rows.reshape(count, 1, 1, -1), 3, indices)
+    return (inputs * Tensor.constant(entries)).reduce("add", [3]).copy(range(4)).reshape(count, -1)
+
+
+def _butterflies(matrix: np.ndarray, block: int) -> tuple[np.ndarray, np.ndarray] | None:
+    """Two factors of a matrix of sinusoids, whatever its window, scale and phases: one step of Cooley and Tukey's FFT.
+
+    Take every p-th row and q-th column of cos(2 pi row column / (p q)). The angle is then a term of the row plus a
+    term of the column, so that part has rank 2. The factors are `[p, 2, q, turns]`, over the rows and over the columns.
+    """
+    (height, width), limit = matrix.shape, _ROUNDING * np.abs(matrix).max()
+    with np.errstate(over="ignore"):
+        if min(height, width) < _LEAST_SIDE or np.array_equal(matrix[:2].astype(np.float16), matrix[:2]) and np.array_equal(matrix.astype(np.float16), matrix):
+            return None
+    p, q = (grid.ravel() for grid in np.mgrid[2 : min(height // 3, _LONGEST_PERIOD) + 1, 2 : min(width // 3, _LONGEST_PERIOD) + 1])
+    cost = 2 * (q + -q % block) * (height + -height % p + p * -(-width // q))
+    # Nearly every pair of periods fails on nine entries from the middle, where a window is largest.
+    steps = np.arange(-1, 2)
+    nine = matrix[(height // 2 + p[:, None] * steps)[:, :, None], (width // 2 + q[:, None] * steps)[:, None]]
+    nine = nine.astype(np.float64)
+    volume = np.abs((np.cross(nine[:, 0], nine[:, 1]) * nine[:, 2]).sum(1))
+    hopeful = np.flatnonzero((volume < limit * (nine**2).sum((1, 2))) & (2 * cost <= matrix.size))
+    for choice in hopeful[np.argsort(cost[hopeful], kind="stable")]:
+        periods = p[choice], q[choice]
+        part = matrix[height // 2 % periods[0] :: periods[0], width // 2 % periods[1] :: periods[1]]
+        if np.linalg.svd(part, compute_uv=False)[2] > limit * math.sqrt(part.size):
+            continue
+        parts = _padded(matrix.astype(np.float64), *periods).transpose(1, 3, 0, 2)
+        left, sizes, right = np.linalg.svd(parts, full_matrices=False)
+        left, right = left[..., :2], sizes[..., :2, None] * right[..., :2, :]
+        if np.abs(left @ right - parts).max() <= limit:
+            return left.transpose(0, 3, 1, 2), right.transpose(0, 2, 1, 3)
+    return None
+
+
+def _two_stages(rows: Tensor, first: np.ndarray, second: np.ndarray) -> Tensor:
+    count, (period, _, columns, turns) = rows.shape[0], first.shape
+    rows = pad(rows, {1: (0, period * turns - rows.shape[1])}).reshape(count, turns, period, 1, 1).move(1, -1)
+    middle = (rows * Tensor.constant(first, FLOAT)).reduce("add", [4]).copy(range(5))
+    result = (middle * Tensor.constant(second, FLOAT)).reduce("add", [1, 2]).reshape(count, columns, -1)
+    return result.transpose(0, 2, 1).copy(range(3)).reshape(count, -1)

@@ -14,7 +14,7 @@ import onnx
 from bwe.calibration import half
 from bwe.calibration.feeds import Feed, Feeder
 from bwe.calibration.graphs import MOVES
-from bwe.calibration.layers import find_layers, quantize, unshare_int8_weights
+from bwe.calibration.layers import find_layers, find_matrices, quantize, unshare_int8_weights
 from bwe.calibration.record import Calibration, bundled_for
 from bwe.calibration.sensitivity import calibrate
 from bwe.calibration.streaming import Error, Reference
@@ -22,7 +22,7 @@ from bwe.calibration.sums import with_fp16_sums
 from bwe.contract import METADATA_KEY, PRECISIONS, Contract
 from bwe.errors import BweError
 from bwe.graph.editable import Graph
-from bwe.graph.report import metadata
+from bwe.graph.report import ROUNDED_MARK, metadata
 
 # The least band SNR against FP32 that is accepted. The first applies to engines, whose sums run in another order.
 LIMITS_DB = {"fp32": 40.0, "fp16": 30.0, "int8": 20.0}
@@ -102,6 +102,7 @@ def _describe(report: dict[str, Any], precision: str) -> list[str]:
         f"in {precision}: {report['weights']:.0%} of the dense layers' weights, and "
         f"{report['multiply_adds']:.0%} of their multiply-adds",
         *([f"kept in FP32: {names}"] if kept else []),
+        *([f"rounded to 8 bits in FP32 layers: {report['rounded']:,} weights"] if report.get("rounded") else []),
         *([f"if a GPU also sums in FP16: {describe_error(Error(**summed), precision)}"] if summed else []),
     ]
 
@@ -163,7 +164,8 @@ def find_calibration(model: onnx.ModelProto, files: Sequence[Path], data: Path |
     if not contract.members:
         return found[0]
     # With `weights` set, each model passes over the others' layers.
-    return replace(found[0], weights=contract.name, layers=[entry for each in found for entry in each.layers])
+    layers, rounded = ([entry for each in found for entry in getattr(each, key)] for key in ("layers", "rounded"))
+    return replace(found[0], weights=contract.name, layers=layers, rounded=rounded)
 
 
 def _to_int8(
@@ -171,10 +173,12 @@ def _to_int8(
 ) -> tuple[onnx.ModelProto, Error, dict[str, Any]]:
     graph = Graph.from_proto(model)
     limits = calibration.limits(find_layers(graph))
-    quantized = Graph.from_proto(quantize(model, limits))
+    rounded, narrow = calibration.rounds(find_matrices(graph)), {layer.result for layer in limits}
+    quantized = Graph.from_proto(quantize(model, limits, rounded))
     unshare_int8_weights(quantized)
     result = quantized.finished()
-    return result, Reference.of(model, feeds).error_of_graph(result), _shares(graph, {x.result for x in limits})
+    count = sum(value.size for name, value in quantized.constants.items() if ROUNDED_MARK in name)
+    return result, Reference.of(model, feeds).error_of_graph(result), _shares(graph, narrow) | {"rounded": count}
 
 
 def _shares(graph: Graph, narrow: set[str]) -> dict[str, Any]:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import onnx
 
 from bwe.graph.editable import Graph, Node
-from bwe.graph.report import RESAMPLER_SCOPE
+from bwe.graph.report import RESAMPLER_SCOPE, ROUNDED_MARK
 
 LEVELS = 127
 FEWEST_TERMS = 4  # INT8 instructions sum four products at once; TensorRT turns a shorter sum back into float
+FEWEST_ROUNDED = 4096  # weights; reading fewer takes no longer than scaling their input
 SMALLEST_SCALE = 1e-12  # TensorRT refuses a scale of zero, which a dead channel would have
 
 
@@ -32,6 +33,41 @@ class Layer:
     multiply_adds: int
 
 
+@dataclass(frozen=True)
+class Matrix:
+    """Weights that may be rounded to 8 bits while their layer stays float. They are summed along `axes`.
+
+    If `carried`, each weight's rounding error is passed on to the next. That doubles the noise on unrelated inputs,
+    and nearly cancels it on smooth ones, such as neighbouring samples or bands.
+    """
+
+    constant: str
+    name: str
+    size: int
+    norm: float
+    axes: tuple[int, ...]
+    carried: bool = False
+
+
+def find_matrices(graph: Graph) -> list[Matrix]:
+    """The weights of the larger layers and recurrences, unless they are mostly zeros, which cost nothing already."""
+    results, matrices = {layer.result for layer in find_layers(graph)}, {}
+    for node in graph.nodes:
+        recurrent = node.op in ("GRU", "LSTM", "RNN")
+        for slot in (1, 2) if recurrent else (1,) if node.outputs[0] in results else ():
+            constant = node.inputs[slot]
+            weights = graph.constants.get(constant, np.zeros(0))
+            if weights.dtype == np.float32 and FEWEST_ROUNDED <= weights.size < 2 * np.count_nonzero(weights):
+                name = (node.name or constant) + (" (state)" if slot == 2 else "")
+                axes = (2,) if recurrent else _summed_axes(node, weights)
+                matrices[constant] = Matrix(constant, name, weights.size, _norm(weights), axes)
+    return list(matrices.values())
+
+
+def _norm(weights: np.ndarray) -> float:
+    return float(np.linalg.norm(weights.astype(np.float64)))
+
+
 def find_layers(graph: Graph) -> list[Layer]:
     """Every MatMul, Gemm and ungrouped Conv with constant FP32 weights; a depthwise one is too small to gain."""
     layers = []
@@ -47,20 +83,23 @@ def find_layers(graph: Graph) -> list[Layer]:
             continue
         result, terms = node.outputs[0], weights.size // weights.shape[_channel_axis(node)]
         if terms >= FEWEST_TERMS:
-            norm = float(np.linalg.norm(weights.astype(np.float64)))
-            multiply_adds = math.prod(graph.shape(result)) * terms
+            norm, multiply_adds = _norm(weights), math.prod(graph.shape(result)) * terms
             layers.append(Layer(result, node.inputs[0], node.name or result, weights.size, norm, multiply_adds))
     return layers
 
 
-def quantize(model: onnx.ModelProto, limits: Mapping[Layer, float]) -> onnx.ModelProto:
+def quantize(model: onnx.ModelProto, limits: Mapping[Layer, float], rounded: Collection[Matrix] = ()) -> onnx.ModelProto:
     """`model` with these layers in symmetric INT8: each activation up to its limit, and weights by output channel.
 
-    Biases and results stay float.
+    Biases and results stay float. Any other layer whose weights are `rounded` stays a float operator for every target.
     """
     graph = Graph.from_proto(model)
     limit_of = {layer.result: limit for layer, limit in limits.items()}
     pairs: dict[tuple[str, float], str] = {}
+    coarse = {matrix.constant: graph.fresh(matrix.constant + ROUNDED_MARK) for matrix in rounded}
+    for matrix in rounded:
+        codes, scales = _codes(graph.constants[matrix.constant], matrix.axes, matrix.carried)
+        graph.constants[coarse[matrix.constant]] = codes * scales
 
     def add(op: str, source: str, scale: np.ndarray, dtype: type, **attrs: int) -> str:
         result = graph.add(op, source, scale, np.zeros(scale.shape, np.int8), **attrs)
@@ -74,12 +113,21 @@ def quantize(model: onnx.ModelProto, limits: Mapping[Layer, float]) -> onnx.Mode
                 scale = np.array(max(limit / LEVELS, SMALLEST_SCALE), np.float32)
                 pairs[key] = add("DequantizeLinear", add("QuantizeLinear", key[0], scale, np.int8), scale, np.float32)
             weights, axis = graph.constants[node.inputs[1]], _channel_axis(node)
-            peaks = np.abs(weights).max(tuple(other for other in range(weights.ndim) if other != axis), keepdims=True)
-            scales = np.maximum(peaks / LEVELS, SMALLEST_SCALE).astype(np.float32)
-            levels = graph.operand(np.rint(weights / scales).astype(np.int8))
+            codes, scales = _codes(weights, _summed_axes(node, weights))
+            levels = graph.operand(codes)
             node.inputs[:2] = pairs[key], add("DequantizeLinear", levels, scales.ravel(), np.float32, axis=axis)
+        node.inputs = [coarse.get(name, name) for name in node.inputs]
         graph.nodes.append(node)
     return graph.finished()
+
+
+def _codes(weights: np.ndarray, axes: tuple[int, ...], carried: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    scales = np.maximum(np.abs(weights).max(axes, keepdims=True) / LEVELS, SMALLEST_SCALE).astype(np.float32)
+    steps = weights / scales
+    if carried:
+        along = max(axes, key=lambda axis: weights.shape[axis])
+        steps = np.diff(np.rint(steps.cumsum(along, np.float64)), axis=along, prepend=0).clip(-LEVELS, LEVELS)
+    return np.rint(steps).astype(np.int8), scales
 
 
 def unshare_int8_weights(graph: Graph) -> None:
@@ -95,6 +143,10 @@ def unshare_int8_weights(graph: Graph) -> None:
                     own = graph.fresh(f"{node.outputs[0]}/{role}")
                     graph.constants[own] = graph.constants[node.inputs[index]]
                     node.inputs[index] = own
+
+
+def _summed_axes(node: Node, weights: np.ndarray) -> tuple[int, ...]:
+    return tuple(axis for axis in range(weights.ndim) if axis != _channel_axis(node))
 
 
 def _channel_axis(node: Node) -> int:

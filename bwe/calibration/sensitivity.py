@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import bisect
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
 
 from bwe.calibration import ranges
 from bwe.calibration.feeds import Feeder
-from bwe.calibration.layers import Layer, find_layers, quantize
+from bwe.calibration.layers import Layer, Matrix, find_layers, find_matrices, quantize
 from bwe.calibration.progress import progress
-from bwe.calibration.record import Calibration, Entry
+from bwe.calibration.record import Calibration, Entry, RoundedEntry
 from bwe.calibration.streaming import Reference
 from bwe.errors import BweError
 from bwe.graph.editable import Graph
@@ -20,6 +22,8 @@ SECONDS = 30.0
 TARGET_DB = 30.0
 SENSITIVITY_CLIPS = 2
 CHECK_CLIPS = 8
+SETTLED_DB = 10.0  # above the target: such a layer is so harmless in INT8 that its weights alone are not tried
+ROUNDING_MARGIN_DB = 3.0  # above the target, so that no one matrix uses up all the noise that is allowed
 
 
 def calibrate(
@@ -34,7 +38,8 @@ def calibrate(
     feeder = Feeder(model)
     if feeder.contract.precision != "fp32":
         raise BweError(f"calibration needs the fp32 step graph, and this one is {feeder.contract.precision}")
-    layers = find_layers(Graph.from_proto(model))
+    graph = Graph.from_proto(model)
+    layers = find_layers(graph)
     if not layers:
         raise BweError("the model has no convolution or matrix product with constant weights, so nothing can be INT8")
     clips = feeder.recordings(data, seconds)
@@ -45,18 +50,29 @@ def calibrate(
     sizes = ranges.gather(model, list(dict.fromkeys(x.activation for x in layers)), [*clips, *extremes.values()])
     limit_of = {name: ranges.METHODS[method](values) if values.any() else 0.0 for name, values in sizes.items()}
 
-    def snr_db(reference: Reference, chosen: list[Layer]) -> float:
-        return reference.error_of_graph(quantize(model, {x: limit_of[x.activation] for x in chosen})).band_snr_db
+    def snr_db(reference: Reference, chosen: Sequence[Layer | Matrix]) -> float:
+        limits = {x: limit_of[x.activation] for x in chosen if isinstance(x, Layer)}
+        return reference.error_of_graph(quantize(model, limits, [x for x in chosen if isinstance(x, Matrix)])).band_snr_db
 
     def spread(count: int) -> dict:
         return {f"clip {index}": clip for index, clip in enumerate(clips[:: max(1, len(clips) // count)][:count])}
 
     quick = Reference.of(model, spread(SENSITIVITY_CLIPS) | extremes)
-    alone = {x: snr_db(quick, [x]) for x in progress("each layer alone", "layer", layers)}
+    alone: dict[Layer | Matrix, float] = {x: snr_db(quick, [x]) for x in progress("each layer alone", "layer", layers)}
+    # Where a layer's input cannot be 8-bit, its weights alone may: reading them is most of a short hop's time.
+    settled = {(x.size, x.norm) for x in layers if alone[x] >= target_db + SETTLED_DB}
+    matrices = []
+    for matrix in progress("weights alone", "matrix", [x for x in find_matrices(graph) if (x.size, x.norm) not in settled]):
+        alone |= {x: snr_db(quick, [x]) for x in (matrix, replace(matrix, carried=True))}
+        matrices.append(max(matrix, replace(matrix, carried=True), key=alone.__getitem__))
 
-    # Least added noise for each multiply-add first; then the longest run of them that, together, meets the target.
+    # Least added noise for each weight or multiply-add first; then the longest run that, together, meets the target.
+    roundable = [matrix for matrix in matrices if alone[matrix] >= target_db + ROUNDING_MARGIN_DB]
     bearable = [layer for layer in layers if alone[layer] >= target_db]
-    ranked = sorted(bearable, key=lambda layer: 10 ** (-alone[layer] / 10) / layer.multiply_adds)
+    ranked: list[Layer | Matrix] = [
+        *sorted(roundable, key=lambda matrix: 10 ** (-alone[matrix] / 10) / matrix.size),
+        *sorted(bearable, key=lambda layer: 10 ** (-alone[layer] / 10) / layer.multiply_adds),
+    ]
     with progress("layers together", "trial", total=len(ranked).bit_length()) as trials:
         thorough = Reference.of(model, spread(CHECK_CLIPS) | extremes)
 
@@ -73,4 +89,5 @@ def calibrate(
         Entry(x.name, x.size, x.norm, float(f"{limit_of[x.activation]:.5g}"), alone[x], x in chosen) for x in layers
     ]
     own = feeder.contract.member()
-    return Calibration(own.weights, own.inputs, method, snr_db(thorough, chosen), entries)
+    rounded = [RoundedEntry(x.name, x.size, x.norm, alone[x], x.carried) for x in matrices if x in chosen]
+    return Calibration(own.weights, own.inputs, method, snr_db(thorough, chosen), entries, rounded)

@@ -42,6 +42,9 @@ def _calibrate(args: argparse.Namespace) -> None:
     if kept:
         print("kept in float, with the band SNR if that layer alone were INT8:")
         print(*(f"  {entry.band_snr_db:6.1f} dB  {entry.name}" for entry in kept), sep="\n")
+    if calibration.rounded:
+        print("weights rounded to 8 bits even in a float layer, with the band SNR if they alone were:")
+        print(*(f"  {entry.band_snr_db:6.1f} dB  {entry.name}" for entry in calibration.rounded), sep="\n")
     print(f"wrote {path}; give it to bwe-export --precision int8 as --calibration")
 
 

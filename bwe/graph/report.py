@@ -14,6 +14,7 @@ from bwe.graph.editable import declared
 
 REPORT_KEY = "bwe.export"
 RESAMPLER_SCOPE = "bwe.resample_"  # in the name of each node of a composed graph's filters
+ROUNDED_MARK = "/rounded"  # in the name of float weights that are 8-bit codes times a scale for each output
 _DAMAGED = f"the graph's {REPORT_KEY} metadata is damaged; export it again"
 
 

@@ -16,6 +16,12 @@ class Target:
     dot: str | None = None  # has 8-bit dot products, whose first operand is "signed" or "unsigned"
     flags: tuple[str, ...] = ()  # what a CMake project adds to enable the instructions
     words_from: int | None = None  # the uses of each 8-bit weight that repay widening it for 16-bit dot products
+    rounded: bool = False  # for one layer: its weights were rounded to 8 bits, so its input needs no more than 16
+
+    @property
+    def words(self) -> bool:
+        """Whether it has dot products of 16-bit words, as x86 and WebAssembly do."""
+        return self.words_from is not None or self.lanes > 4
 
     @staticmethod
     def of(macros: Collection[str]) -> Target:

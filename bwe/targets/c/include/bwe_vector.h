@@ -105,7 +105,9 @@ INLINE F N(load_uint8_t)(const uint8_t *p) { return __builtin_convertvector(((I)
 #endif
 
 INLINE F N(load_byte_pair)(const byte_pair *p) {
-#if defined(X86) && W == 8
+#if defined(X86) && W == 16 && defined(__AVX512BW__)
+  return (F)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i *)p));
+#elif defined(X86) && W == 8
   return (F)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)p));
 #elif defined(X86) && W == 4
   __m128i bytes = _mm_loadl_epi64((const __m128i *)p);
@@ -305,8 +307,12 @@ INLINE I N(dotu)(I sum, F a, F b) {
 }
 
 INLINE I N(dotw)(I sum, F a, F b) {
-#if defined(X86) && W < 16
+#if defined(X86) && defined(__AVX512VNNI__) && defined(__AVX512VL__)
+  return (I)X86(dpwssd_epi32)((XI)sum, (XI)a, (XI)b);
+#elif defined(X86) && W < 16
   return N(add_pairs)(sum, (XI)a, (XI)b);
+#elif defined(X86) && defined(__AVX512BW__)
+  return sum + (I)X86(madd_epi16)((XI)a, (XI)b);
 #elif defined(WASM)
   return sum + wasm_i32x4_dot_i16x8((v128_t)a, (v128_t)b);
 #else

@@ -1,4 +1,4 @@
-"""Products with constant matrices whose structure saves work: bands of a filter bank, and the bases of transforms."""
+"""Products with constant matrices whose structure saves work: 8-bit codes, filter banks and the bases of transforms."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import math
 
 import numpy as np
 
-from bwe.targets.c.expression import FLOAT
+from bwe.targets.c.expression import DOTS, FLOAT, PAIR, QUAD, Buffer, Expr, Shape, View
 from bwe.targets.c.target import Target
-from bwe.targets.c.tensor import Tensor, concat, pad, take
+from bwe.targets.c.tensor import Tensor, apply, concat, pad, take
 
 _BLOCK = 8  # outputs that share their list of inputs, unless vectors are wider
 _INDEXED_COST = 3  # dense multiply-adds that take as long as one that must first read an index
@@ -30,6 +30,8 @@ def structured_product(x: Tensor, weights: Tensor, summed: int, target: Target) 
     if groups := _bands(matrix, block):
         rows = x.reshape(-1, depth)
         result = concat([_sparse_product(rows, positions, entries) for positions, entries in groups], 1)
+    elif target.rounded and (grid := _on_grid(matrix)):
+        result = _rounded_product(x.reshape(-1, depth), *grid, target)
     elif factors := _butterflies(matrix, block):
         result = _two_stages(x.reshape(-1, depth), *factors)
     else:
@@ -37,6 +39,38 @@ def structured_product(x: Tensor, weights: Tensor, summed: int, target: Target) 
     others = [size for axis, size in enumerate(x.shape) if axis != axes[0]]
     result = result.slice(1, 0, matrix.shape[1]).reshape(*others[:-summed], *[1] * summed, -1)
     return result.move(-1, axes[0])
+
+
+def integer_sums(codes: View, shape: Shape, weights: np.ndarray, summed: int, dot: str) -> Tensor:
+    """The sums of integer products, taking four bytes of `codes` at a time along the last axis."""
+    buffer, group = codes.buffer, QUAD.itemsize // codes.buffer.dtype.itemsize
+    quads = Buffer(buffer.size // group, QUAD, home=(buffer, 0), writers=buffer.writers)
+    view = View(quads, codes.offset // group, (*(stride // group for stride in codes.strides[:-1]), 1))
+    packed = np.ascontiguousarray(weights).view(PAIR if dot == "dotw" else QUAD)
+    x = Tensor((*shape[:-1], shape[-1] // group), Expr("load", FLOAT, view=view))
+    whole = np.broadcast_shapes(x.shape, packed.shape)
+    args = tuple(each.broadcast(whole).expr for each in (x, Tensor.of(Buffer.holding(packed), packed.shape, FLOAT)))
+    return Tensor(whole, Expr("dot", FLOAT, args, value=DOTS.index(dot))).reduce("dot", range(-summed, 0))
+
+
+def _on_grid(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    """The 8-bit codes of a rounded matrix, and the scale of each column."""
+    scales = np.maximum(np.abs(matrix).max(0) / 127, np.finfo(np.float32).tiny)
+    codes = np.rint(matrix / scales)
+    return (codes.astype(np.int8), scales) if np.abs(codes - matrix / scales).max() < 1e-3 else None
+
+
+def _rounded_product(rows: Tensor, codes: np.ndarray, scales: np.ndarray, target: Target) -> Tensor:
+    """Where the processor multiplies 16-bit words, each row is scaled to fill them, so that it needs no range."""
+    count, depth = rows.shape
+    if not target.words or depth % 2:
+        sums = (rows.reshape(count, 1, depth) * Tensor.constant(codes.T, FLOAT)).reduce("add", [2])
+        return sums.reshape(count, -1) * Tensor.constant(scales)
+    levels = min(2**15, 2**31 // int(np.abs(codes, dtype=np.int64).sum(0).max() + 1)) - 1  # no sum overflows
+    step = apply("max", apply("abs", rows).reduce("max", [1]) * (1 / levels), 1e-30).stored()
+    words = (rows * (1 / step)).copy(range(2), np.dtype(np.int16)).reshape(count, 1, depth)
+    sums = integer_sums(words.view, words.shape, codes.T[None], 1, "dotw").reshape(count, -1)
+    return sums * Tensor.constant(scales) * step
 
 
 def _padded(matrix: np.ndarray, row_period: int, column_period: int) -> np.ndarray:
@@ -88,7 +122,7 @@ def _butterflies(matrix: np.ndarray, block: int) -> tuple[np.ndarray, np.ndarray
     """
     (height, width), limit = matrix.shape, _ROUNDING * np.abs(matrix).max()
     with np.errstate(over="ignore"):
-        if min(height, width) < _LEAST_SIDE or np.array_equal(matrix[:2].astype(np.float16), matrix[:2]) and np.array_equal(matrix.astype(np.float16), matrix):
+        if min(height, width) < _LEAST_SIDE or np.array_equal(matrix.astype(np.float16), matrix):
             return None
     p, q = (grid.ravel() for grid in np.mgrid[2 : min(height // 3, _LONGEST_PERIOD) + 1, 2 : min(width // 3, _LONGEST_PERIOD) + 1])
     cost = 2 * (q + -q % block) * (height + -height % p + p * -(-width // q))

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from bwe.graph.editable import Graph, Node, Shape
 from bwe.graph.operators import Rules
+from bwe.graph.report import ROUNDED_MARK
 from bwe.runtime.native import UnsupportedOperatorError
 from bwe.targets.c.target import Target
 from bwe.targets.c.tensor import Tensor
@@ -18,7 +20,8 @@ class Operation:
     """A node with its inputs as tensors. `types` holds the stored type of each constant input, by its position."""
 
     def __init__(self, graph: Graph, node: Node, tensors: Mapping[str, Tensor], target: Target) -> None:
-        self.op, self.outputs, self.target = node.op, node.outputs, target
+        self.op, self.outputs = node.op, node.outputs
+        self.target = replace(target, rounded=True) if any(ROUNDED_MARK in name for name in node.inputs if name in graph.constants) else target
         self._graph, self._node = graph, node
         self.types = {slot: graph.dtype(name) for slot, name in enumerate(node.inputs) if name in graph.constants}
         self._slots = [tensors.get(name) for name in node.inputs]

@@ -9,9 +9,9 @@ from dataclasses import replace
 import numpy as np
 
 from bwe.graph.operators import einsum_labels
-from bwe.targets.c.expression import DOTS, FLOAT, PAIR, QUAD, Buffer, Expr, Role, Shape, View
+from bwe.targets.c.expression import FLOAT, Buffer, Expr, Role, View
 from bwe.targets.c.layout import LANES
-from bwe.targets.c.ops.matrices import structured_product
+from bwe.targets.c.ops.matrices import integer_sums, structured_product
 from bwe.targets.c.ops.operation import Operation, rule
 from bwe.targets.c.target import Target
 from bwe.targets.c.tensor import Tensor
@@ -67,7 +67,7 @@ def _byte_product(x: Tensor, codes: Tensor, scale: np.ndarray, summed: int, targ
     if view.strides[-1] != 1 or any(n % group for n in (depth, view.offset, *view.strides[:-1])) or weights.min() < -127:
         return None
     dot = "dotw" if words else "dotu" if target.dot == "unsigned" else "dots"
-    total = _dot(replace(view, buffer=_as_words(view.buffer)) if words else view, x.shape, weights, summed, dot)
+    total = integer_sums(replace(view, buffer=_as_words(view.buffer)) if words else view, x.shape, weights, summed, dot)
     axes = tuple(range(x.rank - summed, x.rank))
     if zero.value:
         total = total - Tensor.constant(zero.value * weights.sum(axes, np.int64, keepdims=True), FLOAT)
@@ -80,18 +80,6 @@ def _as_words(codes: Buffer) -> Buffer:
         words = codes.copies["words"] = Buffer(codes.size, np.dtype(np.int16))
         words.writers += [replace(kernel, out=replace(kernel.out, buffer=words)) for kernel in codes.writers]
     return codes.copies["words"]
-
-
-def _dot(codes: View, shape: Shape, weights: np.ndarray, summed: int, dot: str) -> Tensor:
-    """The sums of integer products, taking four bytes of `codes` at a time along the last axis."""
-    buffer, group = codes.buffer, QUAD.itemsize // codes.buffer.dtype.itemsize
-    quads = Buffer(buffer.size // group, QUAD, home=(buffer, 0), writers=buffer.writers)
-    view = View(quads, codes.offset // group, (*(stride // group for stride in codes.strides[:-1]), 1))
-    packed = np.ascontiguousarray(weights).view(PAIR if dot == "dotw" else QUAD)
-    x = Tensor((*shape[:-1], shape[-1] // group), Expr("load", FLOAT, view=view))
-    whole = np.broadcast_shapes(x.shape, packed.shape)
-    args = tuple(each.broadcast(whole).expr for each in (x, Tensor.of(Buffer.holding(packed), packed.shape, FLOAT)))
-    return Tensor(whole, Expr("dot", FLOAT, args, value=DOTS.index(dot))).reduce("dot", range(-summed, 0))
 
 
 def matmul(a: Tensor, b: Tensor, target: Target) -> Tensor:

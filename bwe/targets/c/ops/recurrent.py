@@ -44,11 +44,10 @@ class _Cell:
             bias = self.bias and self.bias.slice(0, start, count)
             return self.linear(state, self.recurrence.slice(1, start, count), bias)
 
-        update, reset = self.activate(0, recurrent(hidden, 0, 2 * size) + x.slice(1, 0, 2 * size)).stored().split(1, 2)
-        if self.node.attribute("linear_before_reset", 0):
-            memory = recurrent(hidden, 2 * size, size) * reset
-        else:
-            memory = recurrent(reset * hidden, 2 * size, size)
+        at_once = self.node.attribute("linear_before_reset", 0)
+        linear = recurrent(hidden, 0, 3 * size if at_once else 2 * size)
+        update, reset = self.activate(0, linear.slice(1, 0, 2 * size) + x.slice(1, 0, 2 * size)).stored().split(1, 2)
+        memory = linear.slice(1, 2 * size, size) * reset if at_once else recurrent(reset * hidden, 2 * size, size)
         candidate = self.activate(1, memory + x.slice(1, 2 * size, size))
         return [candidate + update * (hidden - candidate)]
 

@@ -88,7 +88,9 @@ def find_layers(graph: Graph) -> list[Layer]:
     return layers
 
 
-def quantize(model: onnx.ModelProto, limits: Mapping[Layer, float], rounded: Collection[Matrix] = ()) -> onnx.ModelProto:
+def quantize(
+    model: onnx.ModelProto, limits: Mapping[Layer, float], rounded: Collection[Matrix] = ()
+) -> onnx.ModelProto:
     """`model` with these layers in symmetric INT8: each activation up to its limit, and weights by output channel.
 
     Biases and results stay float. Any other layer whose weights are `rounded` stays a float operator for every target.

@@ -52,7 +52,8 @@ def calibrate(
 
     def snr_db(reference: Reference, chosen: Sequence[Layer | Matrix]) -> float:
         limits = {x: limit_of[x.activation] for x in chosen if isinstance(x, Layer)}
-        return reference.error_of_graph(quantize(model, limits, [x for x in chosen if isinstance(x, Matrix)])).band_snr_db
+        rounded = [x for x in chosen if isinstance(x, Matrix)]
+        return reference.error_of_graph(quantize(model, limits, rounded)).band_snr_db
 
     def spread(count: int) -> dict:
         return {f"clip {index}": clip for index, clip in enumerate(clips[:: max(1, len(clips) // count)][:count])}
@@ -61,8 +62,8 @@ def calibrate(
     alone: dict[Layer | Matrix, float] = {x: snr_db(quick, [x]) for x in progress("each layer alone", "layer", layers)}
     # Where a layer's input cannot be 8-bit, its weights alone may: reading them is most of a short hop's time.
     settled = {(x.size, x.norm) for x in layers if alone[x] >= target_db + SETTLED_DB}
-    matrices = []
-    for matrix in progress("weights alone", "matrix", [x for x in find_matrices(graph) if (x.size, x.norm) not in settled]):
+    unsettled, matrices = [x for x in find_matrices(graph) if (x.size, x.norm) not in settled], []
+    for matrix in progress("weights alone", "matrix", unsettled):
         alone |= {x: snr_db(quick, [x]) for x in (matrix, replace(matrix, carried=True))}
         matrices.append(max(matrix, replace(matrix, carried=True), key=alone.__getitem__))
 

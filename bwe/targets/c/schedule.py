@@ -143,10 +143,15 @@ class _Planner:
                 # A matrix product keeps a panel of weights near while rows pass; anything else walks memory in order.
                 outer = (*others, lane_blocks, row_blocks)
                 if not self.reduction or all(lanes.strides[slot] for slot in self.body_slots):
-                    outer = tuple(sorted(outer, key=lambda loop: -abs(loop.strides[0])))
+                    outer = tuple(sorted(outer, key=lambda loop: (self._rereads(loop), -abs(loop.strides[0]))))
                 accesses = _advanced(_advanced(self.accesses, lanes, lane_start), rows, row_start)
                 nests.append(Nest(self.expr, accesses, outer, inner, taps, row_tile, lane_tile, width, chains))
         return nests
+
+    def _rereads(self, loop: Loop) -> bool:
+        """Whether every turn of `loop` reads the same constants, and they outgrow the L1 cache."""
+        same = (self.accesses[slot] for slot in self.body_slots if self.fixed[slot] and not loop.strides[slot])
+        return sum(view.buffer.nbytes for view in same) > _L1_BYTES
 
     def _taps(self, rows: Loop, sums: int) -> tuple[tuple[Loop, ...], Loop, int]:
         """The reduction as (loops, unrolled taps, chains)."""

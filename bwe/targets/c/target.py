@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,8 @@ class Target:
         if "__AVX512F__" in macros:
             return Target(16, 32, True, "unsigned" if "__AVX512VNNI__" in macros else "signed")
         if "__AVX2__" in macros:
-            halves = "__F16C__" in macros
-            return Target(8, 16, halves, "unsigned") if "__AVXVNNI__" in macros else Target(8, 16, halves, "signed", (), 2)
+            plain = replace(CPUS["avx2"], halves="__F16C__" in macros, flags=())
+            return replace(plain, dot="unsigned", words_from=None) if "__AVXVNNI__" in macros else plain
         if "__aarch64__" in macros:
             return CPUS["neon"]
         return Target(4, 16, False, "signed", words_from=1) if "__SSE2__" in macros else Target(4, 16, False)

@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from bwe.targets.c.expression import DOTS, FLOAT, PAIR, QUAD, Buffer, Expr, Shape, View
+from bwe.targets.c.ops.fourier import Fourier
 from bwe.targets.c.target import Target
 from bwe.targets.c.tensor import Tensor, apply, concat, pad, take
 
@@ -14,7 +15,8 @@ _BLOCK = 8  # outputs that share their list of inputs, unless vectors are wider
 _INDEXED_COST = 3  # dense multiply-adds that take as long as one that must first read an index
 _KERNEL_STEPS = 24  # of a sum, that take as long as starting another kernel
 _LEAST_SIDE = 64  # of a matrix whose factors can save half the work
-_LONGEST_PERIOD = 128  # enough for an FFT of 8,192 points
+_LONGEST_PERIOD = 64  # enough for a transform of 4,096 points
+_TRIALS = 4  # of the cheapest periods that pass a first look, since each costs an SVD
 _ROUNDING = 2e-7  # a few units in FP32's last place, against the largest entry
 
 
@@ -32,6 +34,10 @@ def structured_product(x: Tensor, weights: Tensor, summed: int, target: Target) 
         result = concat([_sparse_product(rows, positions, entries) for positions, entries in groups], 1)
     elif target.rounded and (grid := _on_grid(matrix)):
         result = _rounded_product(x.reshape(-1, depth), *grid, target)
+    elif min(matrix.shape) < _LEAST_SIDE:
+        return None
+    elif transform := Fourier.find(matrix, target.lanes):
+        result = transform(x.reshape(-1, depth).stored())
     elif factors := _butterflies(matrix, block):
         result = _two_stages(x.reshape(-1, depth), *factors)
     else:
@@ -80,14 +86,14 @@ def _padded(matrix: np.ndarray, row_period: int, column_period: int) -> np.ndarr
 
 
 def _bands(matrix: np.ndarray, block: int) -> list[tuple[np.ndarray, np.ndarray]]:
-    """For each block of columns, the rows `[blocks, count]` that are not zero there, and their `[blocks, block, count]`.
+    """For each block of columns, the `[blocks, count]` rows that are not zero, and `[blocks, block, count]` entries.
 
     Neighbouring blocks with about as many rows form a group. There are none if the matrix is too dense to gain.
     """
     if np.count_nonzero(matrix) * _INDEXED_COST > matrix.size:
         return []
     blocks = _padded(matrix, 1, block)[:, 0].transpose(1, 2, 0)
-    used = blocks.any(1)
+    used = np.asarray(blocks.any(1))
     counts = used.sum(1).clip(1)
     spans = [slice(0, 1)]
     for end in range(2, len(blocks) + 1):
@@ -121,23 +127,19 @@ def _butterflies(matrix: np.ndarray, block: int) -> tuple[np.ndarray, np.ndarray
     term of the column, so that part has rank 2. The factors are `[p, 2, q, turns]`, over the rows and over the columns.
     """
     (height, width), limit = matrix.shape, _ROUNDING * np.abs(matrix).max()
-    with np.errstate(over="ignore"):
-        if min(height, width) < _LEAST_SIDE or np.array_equal(matrix.astype(np.float16), matrix):
-            return None
-    p, q = (grid.ravel() for grid in np.mgrid[2 : min(height // 3, _LONGEST_PERIOD) + 1, 2 : min(width // 3, _LONGEST_PERIOD) + 1])
+    longest = [min(side // 4, _LONGEST_PERIOD) for side in matrix.shape]
+    p, q = np.mgrid[2 : longest[0] + 1, 2 : longest[1] + 1].reshape(2, -1)
     cost = 2 * (q + -q % block) * (height + -height % p + p * -(-width // q))
-    # Nearly every pair of periods fails on nine entries from the middle, where a window is largest.
-    steps = np.arange(-1, 2)
-    nine = matrix[(height // 2 + p[:, None] * steps)[:, :, None], (width // 2 + q[:, None] * steps)[:, None]]
-    nine = nine.astype(np.float64)
-    volume = np.abs((np.cross(nine[:, 0], nine[:, 1]) * nine[:, 2]).sum(1))
-    hopeful = np.flatnonzero((volume < limit * (nine**2).sum((1, 2))) & (2 * cost <= matrix.size))
-    for choice in hopeful[np.argsort(cost[hopeful], kind="stable")]:
-        periods = p[choice], q[choice]
-        part = matrix[height // 2 % periods[0] :: periods[0], width // 2 % periods[1] :: periods[1]]
-        if np.linalg.svd(part, compute_uv=False)[2] > limit * math.sqrt(part.size):
-            continue
-        parts = _padded(matrix.astype(np.float64), *periods).transpose(1, 3, 0, 2)
+    hopeful = np.flatnonzero(2 * cost <= matrix.size)
+    for shift in range(
+        4
+    ):  # nearly every pair of periods fails on nine entries near the middle, where a window is large
+        rows = height // 2 - shift + np.outer(p[hopeful], (-1, 0, 1))
+        columns = width // 2 - shift + np.outer(q[hopeful], (-1, 0, 1))
+        nine = matrix[rows[:, :, None], columns[:, None]].astype(np.float64)
+        hopeful = hopeful[np.abs(np.linalg.det(nine)) <= limit * (nine**2).sum((1, 2))]
+    for choice in sorted(hopeful, key=cost.__getitem__)[:_TRIALS]:
+        parts = _padded(matrix.astype(np.float64), p[choice], q[choice]).transpose(1, 3, 0, 2)
         left, sizes, right = np.linalg.svd(parts, full_matrices=False)
         left, right = left[..., :2], sizes[..., :2, None] * right[..., :2, :]
         if np.abs(left @ right - parts).max() <= limit:

@@ -21,7 +21,8 @@ class Operation:
 
     def __init__(self, graph: Graph, node: Node, tensors: Mapping[str, Tensor], target: Target) -> None:
         self.op, self.outputs = node.op, node.outputs
-        self.target = replace(target, rounded=True) if any(ROUNDED_MARK in name for name in node.inputs if name in graph.constants) else target
+        rounded = any(ROUNDED_MARK in name for name in node.inputs if name in graph.constants)
+        self.target = replace(target, rounded=True) if rounded else target
         self._graph, self._node = graph, node
         self.types = {slot: graph.dtype(name) for slot, name in enumerate(node.inputs) if name in graph.constants}
         self._slots = [tensors.get(name) for name in node.inputs]

@@ -64,7 +64,11 @@ def _byte_product(x: Tensor, codes: Tensor, scale: np.ndarray, summed: int, targ
     uses = math.prod(np.broadcast_shapes(x.shape, weights.shape)) // weights.size
     words = target.words_from is not None and uses >= target.words_from and view.buffer.role is Role.SCRATCH
     group = 2 if words else 4
-    if view.strides[-1] != 1 or any(n % group for n in (depth, view.offset, *view.strides[:-1])) or weights.min() < -127:
+    if (
+        view.strides[-1] != 1
+        or any(n % group for n in (depth, view.offset, *view.strides[:-1]))
+        or weights.min() < -127
+    ):
         return None
     dot = "dotw" if words else "dotu" if target.dot == "unsigned" else "dots"
     total = integer_sums(replace(view, buffer=_as_words(view.buffer)) if words else view, x.shape, weights, summed, dot)

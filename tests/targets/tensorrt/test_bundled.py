@@ -85,7 +85,7 @@ def test_the_bundled_calibration_is_for_these_weights_and_covers_enough(name):
         weights = sum(array.size for array in graph.constants.values() if array.dtype.kind == "f")
         assert sum(layer.size for layer in int8) >= 0.8 * weights
     elif name == "fullband":  # its other products are filters, whose range INT8 cannot hold
-        assert sum(layer.size for layer in int8) >= 20_000 and min(int8.values()) > 0
+        assert sum(x.size for x in (*int8, *calibration.rounded)) >= 150_000 and min(int8.values()) > 0
     elif not name.endswith("encoder"):
         kernels = {n.outputs[0]: graph.constants[n.inputs[1]].shape[2:] for n in graph.nodes if n.op == "Conv"}
         pointwise = [layer for layer in layers if math.prod(kernels.get(layer.result, ())) == 1]

@@ -134,6 +134,15 @@ class NativeBackend(_Compiled):
         """Nothing to do: the weights are freed with the last session that uses them."""
 
 
+class _GuardedCall(ctypes.Structure):
+    _fields_ = (
+        ("call", ctypes.c_void_p),
+        ("samples", ctypes.c_void_p),
+        ("count", ctypes.c_size_t),
+        ("limit", ctypes.c_float),
+    )
+
+
 class NativeSession:
     """One stream's memory. A hop is one foreign call, which releases the GIL and allocates nothing."""
 
@@ -149,6 +158,13 @@ class NativeSession:
         call = (ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))
         call.arrays = arrays  # type: ignore[attr-defined]
         self.step: Callable[[], None] = functools.partial(backend.library.bwe_step, call)
+        self._call, self._library = call, backend.library
+
+    def guarded_step(self, name: str, limit: float) -> Callable[[], int]:
+        """A `step` that returns 1, or does nothing and returns 0 if the float32 input `name` is not within `limit`."""
+        guard = _GuardedCall(ctypes.addressof(self._call), self.inputs[name].ctypes.data, self.inputs[name].size, limit)
+        guard.kept_alive = self._call
+        return functools.partial(self._library.bwe_step_guarded, ctypes.byref(guard))
 
     def reset(self) -> None:
         self._state.fill(0)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from time import perf_counter_ns
 from typing import Any, NoReturn
 
@@ -52,6 +53,13 @@ class Stream:
         short = len(self._timed) == 1 + bool(self._code) and len(ports.outputs) == 1 and not ports.main.range
         self._short_shape = self._input.shape if short and self._input.dtype == _FLOAT32 else None
         self._safe_energy = min(ports.main.peak**2, 1e30)
+        # Generated C checks the samples itself, in a tenth of NumPy's time.
+        guarded = getattr(session, "guarded_step", None)
+        self._advance_if_sound: Callable[[], int] = (
+            guarded(ports.main.name, ports.main.peak)
+            if guarded
+            else partial(_step_if_sound, session.step, self._input, self._safe_energy)
+        )
         plain = self._short_shape and not self._code and self._input.ndim == self._output.ndim == 1 and output.axis == 0
         self._straight_from = output.delay / output.hop if plain else math.inf  # the first hop that is past the delay
 
@@ -82,11 +90,10 @@ class Stream:
         On TensorRT, `hop` and `out` may be device arrays on the CUDA `stream`.
         """
         start = perf_counter_ns()
-        if (
+        if short := (
             type(hop) is ndarray
             and hop.shape == self._short_shape
-            # The test of the energy is false for NaN and infinity too.
-            and (((floats := hop.dtype is _FLOAT32) and vdot(hop, hop) < self._safe_energy) or hop.dtype is _INT16)
+            and ((floats := hop.dtype is _FLOAT32) or hop.dtype is _INT16)
             and (out is None or (type(out) is ndarray and _can_hold(out, self._output)))
             and not self._holding
             and (side_info is None if self._code is None else _take_code(self._code, side_info))
@@ -94,7 +101,7 @@ class Stream:
             self._input[...] = hop
             if not floats:
                 self._input *= _PER_LEVEL
-            self._advance()
+        if short and self._advance_if_sound():
             if out is None:
                 out = self._output.copy()
             else:
@@ -185,7 +192,7 @@ class Stream:
         self._begin()
 
     def _close(self) -> None:
-        self._advance = refuse_closed
+        self._advance = self._advance_if_sound = refuse_closed
 
     def _feed(self, given: dict[str, Any], *, final: bool) -> Any:
         ports, main = self._ports, self._ports.main
@@ -293,6 +300,12 @@ class Stream:
                 target[index] = buffer
             self._record(perf_counter_ns() - start)
         self._hops += hops
+
+
+def _step_if_sound(step: Callable[[], None], samples: ndarray, safe_energy: float) -> bool:
+    if sound := bool(vdot(samples, samples) < safe_energy):  # false for NaN and infinity too
+        step()
+    return sound
 
 
 def _take_code(port: Port, code: Any) -> bool:

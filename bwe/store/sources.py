@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import platform
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,8 +44,12 @@ class ModelSource:
 
     @property
     def precision(self) -> str:
-        """The fastest on the native backend. A checkpoint has no INT8 ranges, and two small models gain nothing."""
-        return "int8" if self.graph_path and self.name not in (ENCODER, DEFAULT) else "fp32"
+        """The fastest on the native backend, on this processor. A checkpoint has no INT8 ranges.
+
+        The encoder gains nothing, and `fullband`'s rounded weights gain by x86's products of 16-bit words.
+        """
+        gains = self.name != ENCODER and (self.name != DEFAULT or platform.machine().lower() in ("x86_64", "amd64"))
+        return "int8" if self.graph_path and gains else "fp32"
 
     def encoder(self) -> str:
         """The name that loads this guided model's side encoder."""

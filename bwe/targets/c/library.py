@@ -25,6 +25,23 @@ FLAGS += ["-fno-strict-aliasing"]
 _ENTRY = """
 void bwe_step(void *const *call) { run_hop(call[0], call[1], call + 2); }
 
+typedef struct {
+  void *const *call;
+  const float *samples;
+  size_t count;
+  float limit;
+} guarded_call;
+
+int bwe_step_guarded(const guarded_call *g) {
+  int32x4 sound = {-1, -1, -1, -1};
+  size_t i = 0;
+  for (; i + 4 <= g->count; i += 4) sound &= abs_4(load_float_4(g->samples + i)) <= g->limit;
+  for (; i < g->count; i++) sound &= splat_4(fabsf(g->samples[i])) <= g->limit;
+  if (!(sound[0] & sound[1] & sound[2] & sound[3])) return 0;
+  bwe_step(g->call);
+  return 1;
+}
+
 void bwe_step_each(const void *weights, void *const *streams, size_t count, size_t pointers) {
   for (; count; count--, streams += pointers) run_hop(weights, streams[0], streams + 1);
 }

@@ -14,17 +14,18 @@ PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help="default: all")
-    parser.add_argument("--bbwe", help="as for benchmarks.whole")
+    parser.add_argument("--bbwe", help="as for benchmarks.paced")
     args = parser.parse_args()
     bbwe = ["--bbwe", args.bbwe] if args.bbwe else []
     avx2 = {"BWE_CFLAGS": "-march=x86-64-v3", "ONEDNN_MAX_CPU_ISA": "AVX2"}
     sections: dict[str, tuple[list[str], dict[str, str]]] = {
         "fullband": (["benchmarks.hop", "fullband", "--peers", "onnxruntime", "openvino"], {}),
-        "fullband-whole": (["benchmarks.whole", "fullband", "--seconds", "120", *bbwe], {}),
+        "fullband-whole": (["benchmarks.whole", "fullband", "--seconds", "120"], {}),
+        "paced": (["benchmarks.paced", *bbwe], {}),
         "calls": (["benchmarks.calls"], {}),
         "hop": (["benchmarks.hop"], {}),
         "avx2": (["benchmarks.hop", "--peers", "onnxruntime", "openvino", "int8", "--narrow"], avx2),
-        "whole": (["benchmarks.whole", *bbwe], {}),
+        "whole": (["benchmarks.whole"], {}),
         "web": (["benchmarks.web"], {}),
         "triton": (["benchmarks.triton"], {}),
         "commands": (["benchmarks.commands"], {}),

@@ -1,22 +1,17 @@
-"""Whole signals: `model.extend` against the offline graph, Opus BBWE, quiet input, and two threads."""
+"""Whole signals: `model.extend` against the offline graph, quiet input, and two threads."""
 
 from __future__ import annotations
 
 import argparse
-import subprocess
-import tempfile
 import tracemalloc
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
 import bwe
-from benchmarks.timing import BUSY, cpu_seconds, print_machine, print_table, side_by_side, speech, timed
+from benchmarks.timing import BUSY, print_machine, print_table, side_by_side, speech, timed
 from bwe.contract import ADDED_DB
-from bwe.data.codecs.base import to_pcm16
 from bwe.export.pipeline import read_model
 from bwe.runtime.onnx import inference_session
 from bwe.store import sources
@@ -67,49 +62,16 @@ def steadiness(name: str) -> list[str]:
     return [f"`{name}`", *quiet, "-" if BUSY else f"{2 * threads[1] / threads[2]:.2f}x"]
 
 
-def against_bbwe(demo: Path, seconds: int = 60) -> list[list[str]]:
-    """CPU time, the least of three turns. BBWE's start-up, measured on empty input, is taken off."""
-    signal = speech(16000, seconds)
-
-    def ours(call: Callable[[np.ndarray], object], hops: np.ndarray) -> float:
-        start = cpu_seconds()
-        for hop in hops:
-            call(hop)
-        return cpu_seconds() - start
-
-    def bbwe(samples: np.ndarray) -> float:
-        with tempfile.TemporaryDirectory() as folder:
-            to_pcm16(samples).tofile(f"{folder}/in.raw")
-            start = cpu_seconds()
-            subprocess.run([demo, f"{folder}/in.raw", f"{folder}/out.raw"], check=True)
-            return cpu_seconds() - start
-
-    full, wide = bwe.load(sources.DEFAULT), bwe.load(sources.WIDEBAND)
-    call, chain = bwe.load(sources.DEFAULT, input_rate=16000), bwe.Chain([full], 16000, 48000)
-    runs = {
-        "`fullband`, 48 to 48 kHz": partial(ours, full.stream().step, speech(48000, seconds).reshape(-1, 480)),
-        "`fullband`, 16 to 48 kHz": partial(ours, call.stream().step, signal.reshape(-1, 160)),
-        "`fullband` in a `Chain`, 16 to 48 kHz": partial(ours, chain.stream().process, signal.reshape(-1, 320)),
-        "`ubgan_blind`, 16 to 32 kHz": partial(ours, wide.stream().step, signal.reshape(-1, 320)),
-        "Opus BBWE, 16 to 48 kHz": lambda: bbwe(signal) - bbwe(signal[:0]),
-    }
-    times = np.min([[run() for run in runs.values()] for _ in range(3)], axis=0) * 1000 / seconds
-    return [[label, f"{time:.2f}", f"{times[-1] / time:.2g}x"] for label, time in zip(runs, times, strict=True)]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=[sources.WIDEBAND, sources.NARROW[8000]])
     parser.add_argument("--seconds", type=int, default=600, help="of audio for model.extend")
-    parser.add_argument("--bbwe", type=Path, help="the bwe_demo program of Opus 1.6, configured with --enable-osce")
     args = parser.parse_args()
     print_machine("onnxruntime")
     header = [f"{args.seconds} s of audio", "`model.extend`, s", "Offline graph in ONNX Runtime, s", "Speed ratio"]
     print_table([*header, "MB beyond the output"], [against_offline(name, args.seconds) for name in args.models])
     header = ["Relative to speech on one thread", "Time on silence", "Time on denormals", "Throughput of two threads"]
     print_table(header, [steadiness(name) for name in args.models])
-    if args.bbwe:
-        print_table(["Extender", "CPU ms a second of audio", "Speed ratio"], against_bbwe(args.bbwe.absolute()))
 
 
 if __name__ == "__main__":

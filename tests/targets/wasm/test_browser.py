@@ -84,7 +84,7 @@ def page(visit):
 
 def test_the_worklet_equals_the_native_backend(page):
     channels = audio.read(audio.SAMPLE, 48000)[0][:96002, 0].reshape(2, -1)
-    model = bwe.load("fullband", backend="native")
+    model = bwe.load("fullband", "native", "fp32")
     for given, made in zip(channels, page.evaluate(RENDER, channels.tolist()), strict=True):
         assert_close(np.array(made, np.float32) - given, model.extend(given, added_db=-3) - given, 60)
 

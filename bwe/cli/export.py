@@ -25,6 +25,21 @@ def _for_input(text: str) -> tuple[str, int]:
         raise argparse.ArgumentTypeError(f"{text!r} does not end in a whole number") from None
 
 
+def _pair(text: str) -> tuple[str, str]:
+    name, _, other = text.partition("=")
+    if not (name and other):
+        raise argparse.ArgumentTypeError(f"{text!r} is not two parts with = between them")
+    return name, other
+
+
+def _setting(text: str) -> tuple[str, float]:
+    name, value = _pair(text)
+    try:
+        return name, float(value)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} does not end in a number") from None
+
+
 def _name(text: str) -> str:
     if not text.strip() or _UNSAFE.search(text):
         raise argparse.ArgumentTypeError(f"{text!r} cannot be part of a file's name; -o chooses the folder")
@@ -41,14 +56,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     targets = "; ".join(f"{name}, {target.makes}" for name, target in TARGETS.items())
-    add_model_option(parser, kinds="checkpoint, offline ONNX file or step graph")
+    add_model_option(parser, kinds="checkpoint or ONNX file")
     add("--precision", choices=PRECISIONS, help="default: fp32, or a step graph's own")
     add(
         "--target",
         choices=TARGETS,
         help=f"what to make beside the step graph: {targets} (default: {ANY_ENGINE.makes})",
     )
-    add("--input-rate", type=int, metavar="HZ", help="resample from this rate; for an offline file, its own rate")
+    add("--input-rate", type=int, metavar="HZ", help="resample from this rate; for your own file, its own rate")
     add("--output-rate", type=int, metavar="HZ", help="resample to this rate")
     add("--hop", type=int, metavar="N", help="steps of the first time input a call (default: the fewest possible)")
     add("--streams", type=int, metavar="N", help="independent streams in one call (default: 1; for Triton, 64)")
@@ -61,6 +76,12 @@ def _parser() -> argparse.ArgumentParser:
     add = partial(add, type=_for_input, action="append", default=[])
     add("--time-axis", metavar="[INPUT=]AXIS", help="every input's time axis, or one's, if the graph leaves it open")
     add("--input-hop", metavar="INPUT=N", help="another input's hop, if the graph leaves it open")
+
+    add = parser.add_argument_group("graphs with caches of their own").add_argument
+    add("--context", type=int, metavar="N", help="put the last N steps before each hop, as Silero VAD's callers do")
+    add = partial(add, action="append", default=[])
+    add("--state", type=_pair, metavar="IN=OUT", help="a cache's input and output, if the graph leaves that open")
+    add("--fix", type=_setting, metavar="INPUT=VALUE", help="make an input a constant")
 
     add = parser.add_argument_group("precisions and targets").add_argument
     add("--calibration", type=Path, action="append", metavar="FILE", help="ranges from bwe-calibrate; one a model")
@@ -93,6 +114,9 @@ def _export(args: argparse.Namespace) -> None:
         output_rate=args.output_rate,
         time_axes=dict(args.time_axis),
         input_hops=dict(args.input_hop),
+        states=dict(args.state),
+        fixed=dict(args.fix),
+        context=args.context,
     )
     source = parts.graph
     contract = Contract.of(source)

@@ -15,13 +15,15 @@ from typing import TYPE_CHECKING, Any
 import onnx
 
 from bwe.calibration.conversion import convert, find_calibration
-from bwe.contract import METADATA_KEY, Contract, Signal, is_state
+from bwe.contract import METADATA_KEY, Contract, Signal
 from bwe.errors import BweError
+from bwe.export.adoption import Adopted, Wishes, adopt, pair_caches
 from bwe.export.check import Agreement, check
 from bwe.export.composition import compose
 from bwe.export.passes import finish
 from bwe.export.reading import read_model
-from bwe.export.rewrite import LONGEST_HOP, Options, Rewritten, rewrite, side_by_side
+from bwe.export.rewrite import LONGEST_HOP, Options, Rewritten, rewrite
+from bwe.graph.copies import side_by_side
 from bwe.graph.report import REPORT_KEY, Report, is_step_graph, metadata
 from bwe.runtime.route import Route, ends
 from bwe.store import sources
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
 MOST_STREAMS = 1024
 MOST_STEPS = 2**19  # of all streams in one call; exporting UBGAN takes about 5 KB of memory for each
 WIDEST_ATTENTION_WINDOW = 2048
+_FOR_FILES = ("time_axes", "input_hops", "states", "fixed", "context")  # options that name what is in a file
 
 Models = str | Path | Sequence[str | Path]
 
@@ -48,10 +51,13 @@ def export_stream(
     input_rate: int | None = None,
     time_axes: Mapping[str, int] | None = None,
     input_hops: Mapping[str, int] | None = None,
+    states: Mapping[str, str] | None = None,
+    fixed: Mapping[str, float] | None = None,
+    context: int | None = None,
     example: Any = None,
     name: str | None = None,
 ) -> onnx.ModelProto:
-    """Turn an offline causal model into an FP32 step graph, and check it against the model.
+    """Turn an offline causal model, or a graph with caches of its own, into a checked FP32 step graph.
 
     Args:
         model: An ONNX model or file, a bundled name, a checkpoint, or a PyTorch module.
@@ -62,6 +68,9 @@ def export_stream(
         input_rate: Steps a second of the first time input, recorded so that the graph can play audio.
         time_axes: The time axis of inputs by name ("" for all), where the graph does not make it plain.
         input_hops: The hops of other inputs by name, where the graph does not show how fast they go.
+        states: For a graph with caches, each one's output by its input, where names and shapes do not show it.
+        fixed: For such a graph, inputs that always have one value. `input_rate` fixes an input that takes the rate.
+        context: For such a graph, the earlier steps that its caller is meant to put before each hop.
         example: For a module, a tensor or tuple of tensors that it accepts; by default, guessed from its first layer.
         name: The name to record; the file's or the model's own by default.
     """
@@ -70,6 +79,7 @@ def export_stream(
         *((f"hop of {key!r}", steps, LONGEST_HOP) for key, steps in (input_hops or {}).items()),
         ("number of streams", streams, MOST_STREAMS),
         ("attention window", attention_window, WIDEST_ATTENTION_WINDOW),
+        ("context", context or None, LONGEST_HOP),
         ("input rate", input_rate, 768_000),
     ):
         if value is not None and not (hasattr(value, "__index__") and 1 <= value <= most):
@@ -81,8 +91,7 @@ def export_stream(
 
         name = name or type(model).__name__
         model, time_axes = offline_graph(model, example, hop, time_axes or {})
-    signals = [value.name for value in (*model.graph.input, *model.graph.output)]
-    if is_step_graph(model) or any(map(is_state, signals)):
+    if is_step_graph(model):
         raise BweError(
             "this graph already has state, so it is a step graph; run it as it is, or export the offline one"
         )
@@ -101,6 +110,15 @@ def export_stream(
         name = own["name"] + f"_hop{hop}" * (hop != own["hop"]) + f"_streams{streams}" * (streams > 1)
     if input_hops and not hop:
         raise BweError("other inputs' hops mean nothing without the first one's; give --hop as well")
+    if caches := pair_caches(model, states or {}, {*(time_axes or ()), *(input_hops or ()), *(fixed or ())}):
+        if attention_window:
+            raise BweError("a graph with its own caches has set its attention window; leave that option out")
+        wishes = Wishes(
+            hop, streams, optimize, input_rate, int(context or 0), time_axes or {}, input_hops or {}, fixed or {}
+        )
+        return _adopted(model, caches, wishes, name or "model")
+    if fixed or context:
+        raise BweError("--fix and --context are for a graph with its own caches; name those with --state IN=OUT")
     paces = {key: Fraction(int(steps), hop) for key, steps in (input_hops or {}).items()}
     window = attention_window and int(attention_window)
     try:
@@ -123,6 +141,26 @@ def export_stream(
     return step
 
 
+def _adopted(model: onnx.ModelProto, caches: dict[str, str], wishes: Wishes, name: str) -> onnx.ModelProto:
+    adopted = adopt(model, caches, wishes)
+    inputs, outputs = _described(adopted, wishes.input_rate, {})
+    contract = Contract(inputs, outputs, name, "fp32", wishes.streams)
+    report = Report(None, adopted.hops, _finite(adopted.snr_db), caches=caches)
+    onnx.helper.set_model_props(adopted.step, {METADATA_KEY: contract.to_json(), REPORT_KEY: report.to_json()})
+    return adopted.step
+
+
+def adopted_file(path: Path, **options: Any) -> onnx.ModelProto:
+    """The step graph of a file with caches of its own. An offline file needs the choices of `bwe-export`."""
+    model = read_model(path)
+    if not pair_caches(model, options.get("states") or {}):
+        raise BweError(
+            f"{path} is an offline graph, which cannot stream; make a step graph of it with bwe-export. If it has "
+            "caches of its own, name them with states={IN: OUT}, or there with --state IN=OUT"
+        )
+    return export_stream(model, name=path.stem, **options)
+
+
 def _file_name(model: str | Path) -> str | None:
     return None if sources.find(model) else Path(model).stem
 
@@ -143,7 +181,9 @@ def _checked(model: onnx.ModelProto, options: Options, optimize: bool) -> tuple[
     except BweError as error:
         cause = str(error)
     # Whatever the cause, the one-stream rewrite either gets past it or reports it.
-    copies = attempt(side_by_side(rewrite(model, replace(options, streams=1)), options.streams))
+    single = rewrite(model, replace(options, streams=1))
+    graph, inputs, outputs = side_by_side(single.graph, single.inputs, single.outputs, options.streams)
+    copies = attempt(replace(single, graph=graph, inputs=inputs, outputs=outputs, flows=[]))
     if batched is None:
         log.info("each stream gets its own copy of the graph, as they cannot be one batch: %s", cause)
     else:
@@ -155,7 +195,9 @@ def _finite(decibels: float) -> float | None:
     return None if decibels == math.inf else round(max(decibels, -999), 1)
 
 
-def _described(rewritten: Rewritten, input_rate: int | None, known: Mapping[str, Any]) -> list[dict[str, Signal]]:
+def _described(
+    rewritten: Rewritten | Adopted, input_rate: int | None, known: Mapping[str, Any]
+) -> list[dict[str, Signal]]:
     """The inputs and the outputs, with what is `known` of each, and the rates that follow from `input_rate`."""
     hop = next(signal.hop for signal in rewritten.inputs.values() if signal.hop)
 
@@ -218,7 +260,8 @@ def export_parts(
     exports: list[Callable[..., onnx.ModelProto]] = []
     steps, rate = [], input_rate
     for each, graph, takes_rate in zip(models, graphs, unrated, strict=True):
-        exports.append(partial(_exported, each, graph, input_rate=rate if takes_rate else None, **options))
+        own = {key: value for key, value in options.items() if takes_rate or not any(unrated) or key not in _FOR_FILES}
+        exports.append(partial(_exported, each, graph, input_rate=rate if takes_rate else None, **own))
         steps.append(exports[-1](streams=options.get("streams", 1) if is_step_graph(graph) else 1))
         rate = ends(Contract.of(steps[-1]))[1].rate
     contracts = [Contract.of(step) for step in steps]
@@ -239,10 +282,10 @@ def _exported(
         return export_stream(graph, hop, streams=streams, name=_file_name(model), **options)
     contract = Contract.of(graph)
     own_hop = next((signal.hop for signal in contract.inputs.values() if signal.axis is not None), None)
-    fixed = any(options.get(key) for key in ("attention_window", "time_axes", "input_hops"))
+    fixed = any(options.get(key) for key in ("attention_window", *_FOR_FILES))
     if hop not in (None, own_hop) or streams not in (1, contract.streams) or fixed:
         raise BweError(
             f"{model} already has state: it is a step graph with a hop of {own_hop} and {contract.streams} stream(s). "
-            "To change how it streams, export the offline graph again."
+            "To change how it streams, export the graph that it was made from again."
         )
     return graph

@@ -15,6 +15,7 @@ from bwe.graph.editable import declared
 REPORT_KEY = "bwe.export"
 RESAMPLER_SCOPE = "bwe.resample_"  # in the name of each node of a composed graph's filters
 ROUNDED_MARK = "/rounded"  # in the name of float weights that are 8-bit codes times a scale for each output
+_NAMED_CACHES = 8
 _DAMAGED = f"the graph's {REPORT_KEY} metadata is damaged; export it again"
 
 
@@ -34,6 +35,7 @@ class Report:
     window_snr_db: float | None = None
     differing_steps: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    caches: dict[str, str] = field(default_factory=dict)  # of an adopted graph: each one's output, by its input
     version: int = 1
 
     def to_json(self) -> str:
@@ -64,6 +66,13 @@ def _agreement(snr_db: float | None) -> str:
     return "no difference" if snr_db is None else f"{snr_db:.1f} dB SNR"
 
 
+def _caches(caches: dict[str, str]) -> str:
+    pairs = [f"{old}={new}" for old, new in dict(caches).items()]
+    return f"caches: {', '.join(pairs[:_NAMED_CACHES])}" + f" and {len(pairs) - _NAMED_CACHES} more" * (
+        len(pairs) > _NAMED_CACHES
+    )
+
+
 def describe(model: onnx.ModelProto) -> list[str]:
     """Lines that give the hop, the delay, the receptive field, the size of the state and the result of the check."""
     contract = Contract.of(model)
@@ -82,8 +91,9 @@ def describe(model: onnx.ModelProto) -> list[str]:
         report = Report.from_json(metadata(model)[REPORT_KEY])
         reach = report.receptive_steps
         extent = "unbounded (recurrent)" if reach is None else _steps(reach, next(iter(inputs.values())))
-        lines.insert(2, f"receptive field: {extent}")
-        lines.append(f"streamed against offline: {_agreement(report.snr_db)} over {report.checked_hops} hops")
+        lines.insert(2, _caches(report.caches) if report.caches else f"receptive field: {extent}")
+        reference = "the original" if report.caches else "offline"
+        lines.append(f"streamed against {reference}: {_agreement(report.snr_db)} over {report.checked_hops} hops")
         if report.attention_window:
             error = _agreement(report.window_snr_db)
             lines.append(f"error from the attention window of {report.attention_window}, on noise: {error}")

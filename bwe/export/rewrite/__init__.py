@@ -7,6 +7,5 @@ from bwe.export.rewrite import convolution, crop, frames, indexing, layout, loop
 from bwe.export.rewrite.context import Options
 from bwe.export.rewrite.driver import LONGEST_HOP, Rewritten, rewrite
 from bwe.export.rewrite.errors import NotStreamableError
-from bwe.export.rewrite.streams import side_by_side
 
-__all__ = ["LONGEST_HOP", "NotStreamableError", "Options", "Rewritten", "rewrite", "side_by_side"]
+__all__ = ["LONGEST_HOP", "NotStreamableError", "Options", "Rewritten", "rewrite"]

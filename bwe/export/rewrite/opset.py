@@ -29,7 +29,7 @@ def _attributes(op: str, opset: int = OPSET) -> frozenset[str] | None:
     return frozenset(onnx.defs.get_schema(op, opset).attributes) if onnx.defs.has(op, opset) else None
 
 
-def prepare(source: onnx.ModelProto) -> onnx.ModelProto:
+def prepare(source: onnx.ModelProto, keep_final_states: bool = False) -> onnx.ModelProto:
     """A copy at opset 17 or later, with newer operators spelt out, constants as initializers and every node named."""
     if not opset_of(source) or not source.graph.node:
         raise BweError("this is not an ONNX graph, or it is empty")
@@ -57,7 +57,8 @@ def prepare(source: onnx.ModelProto) -> onnx.ModelProto:
     del model.graph.value_info[:]
     for value in model.graph.output:
         value.ClearField("type")
-    _drop_final_states(model.graph)
+    if not keep_final_states:
+        _drop_final_states(model.graph)
     _lift_constants(model.graph)
     _name_nodes(model.graph)
     return model

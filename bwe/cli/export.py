@@ -46,17 +46,17 @@ def _name(text: str) -> str:
     return text
 
 
-def _parser() -> argparse.ArgumentParser:
+def parser() -> argparse.ArgumentParser:
     from bwe.loading import BACKENDS
 
-    parser = make_parser(
+    made = make_parser(
         "bwe-export",
         "Write a model's step graph, which advances a stream by one hop, and build it for a target.",
         "bwe-export --model ubgan_blind --precision fp16 -o build",
     )
-    add = parser.add_argument
+    add = made.add_argument
     targets = "; ".join(f"{name}, {target.makes}" for name, target in TARGETS.items())
-    add_model_option(parser, kinds="checkpoint or ONNX file")
+    add_model_option(made, kinds="checkpoint or ONNX file")
     add("--precision", choices=PRECISIONS, help="default: fp32, or a step graph's own")
     add(
         "--target",
@@ -71,26 +71,26 @@ def _parser() -> argparse.ArgumentParser:
     add("--name", type=_name, help="what the files, and a C library's symbols, are called (default: the model's name)")
     add("-o", "--output", type=Path, default=Path(), metavar="DIR", help="where to write (default: here)")
 
-    add = parser.add_argument_group("your own models").add_argument
+    add = made.add_argument_group("your own models").add_argument
     add("--attention-window", type=int, metavar="N", help="cut attention to the last N steps; this changes the model")
     add = partial(add, type=_for_input, action="append", default=[])
     add("--time-axis", metavar="[INPUT=]AXIS", help="every input's time axis, or one's, if the graph leaves it open")
     add("--input-hop", metavar="INPUT=N", help="another input's hop, if the graph leaves it open")
 
-    add = parser.add_argument_group("graphs with caches of their own").add_argument
+    add = made.add_argument_group("graphs with caches of their own").add_argument
     add("--context", type=int, metavar="N", help="put the last N steps before each hop, as Silero VAD's callers do")
     add = partial(add, action="append", default=[])
     add("--state", type=_pair, metavar="IN=OUT", help="a cache's input and output, if the graph leaves that open")
     add("--fix", type=_setting, metavar="INPUT=VALUE", help="make an input a constant")
 
-    add = parser.add_argument_group("precisions and targets").add_argument
+    add = made.add_argument_group("precisions and targets").add_argument
     add("--calibration", type=Path, action="append", metavar="FILE", help="ranges from bwe-calibrate; one a model")
     add("--calibration-data", type=Path, metavar="DIR", help="a folder of real input to measure ranges on")
     add("--compute-capability", nargs="+", default=(), metavar="X.Y", help="the GPUs that an RTX engine is for")
     add("--polygraphy", action="store_true", help="also write inputs and FP32 outputs for `polygraphy run`")
     add("--cpu", choices=("neon", "avx2", "avx512"), default="neon", help="what --target c tunes for (default: neon)")
     add("--backend", choices=BACKENDS, default="auto", help="what --target triton runs on (default: native, else onnx)")
-    return parser
+    return made
 
 
 def _export(args: argparse.Namespace) -> None:
@@ -161,4 +161,4 @@ def _export(args: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return run_command(_parser(), _export, argv)
+    return run_command(parser(), _export, argv)

@@ -55,7 +55,10 @@ def as_shipped(path: Path, step: Path, options: list[str], caches: dict[str, str
     sizes = [(0, (args.context or 0) * (axis == signal.axis)) for axis in range(layout.inputs[main].ndim)]
     feed = {name: layout.inputs[name] for name in contract.inputs} | {main: np.pad(layout.inputs[main], sizes)}
     feed |= original.zeros(original.settled({name: values.shape for name, values in feed.items()})) | original.fixed
-    names, kept = [*caches.values(), *contract.outputs], (slice(None),) * (signal.axis or 0) + (slice(signal.hop, None),)
+    names, kept = (
+        [*caches.values(), *contract.outputs],
+        (slice(None),) * (signal.axis or 0) + (slice(signal.hop, None),),
+    )
 
     def call(signals: peers.Signals) -> list[np.ndarray]:
         if args.context:
@@ -101,7 +104,9 @@ def main() -> None:
     args = parser.parse_args()
     logging.disable(logging.WARNING)
     folders = [Path(each) for each in args.graphs if Path(each).is_dir()]
-    cases = [(title, f / name, shlex.split(text)) for name, title, text in PUBLIC for f in folders if (f / name).exists()]
+    cases = [
+        (title, f / name, shlex.split(text)) for name, title, text in PUBLIC for f in folders if (f / name).exists()
+    ]
     for each in (each for each in args.graphs if not Path(each).is_dir()):
         file, *options = [each] if Path(each).exists() else shlex.split(each)
         cases.append((f"`{Path(file).stem}`", Path(file), options))

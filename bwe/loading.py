@@ -6,13 +6,13 @@ import functools
 import logging
 import os
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from bwe.contract import PRECISIONS, Contract
+from bwe.contract import METADATA_KEY, PRECISIONS, Contract
 from bwe.errors import BweError
 from bwe.runtime import native
 from bwe.runtime.backend import Backend
@@ -42,6 +42,7 @@ def load(
     input_rate: int | None = None,
     output_rate: int | None = None,
     hop: int | None = None,
+    states: Mapping[str, str] | None = None,
 ) -> Model:
     """Load a bundled model by name, or a checkpoint, step graph or TensorRT plan by path.
 
@@ -50,13 +51,26 @@ def load(
 
     Several models run in the order given. They become one graph, with the resampling from `input_rate` and to
     `output_rate`, that takes `hop` input samples a step. The defaults are the models' own rates and the shortest hop.
+
+    An ONNX file with caches of its own is adopted. It states no rate, so it is taken to have that of its input. Alone,
+    it takes `hop` as `export_stream` does, and `states` holds each cache's output by its input, if that is not plain.
     """
     models = [os.fspath(each) for each in ([model] if isinstance(model, str | os.PathLike) else model)]
     if not models:
         raise BweError("the list of models is empty")
     if len(models) == 1 and _is_plan(models[0]) and (input_rate, output_rate, hop) == (None, None, None):
         return load_plan(Path(models[0]), backend, precision)
-    return Request(tuple(_Recipe.of(each, precision) for each in models), backend, input_rate, output_rate, hop)()
+    recipes = [_Recipe.of(each, precision) for each in models]
+    if states and all(recipe.adoption is None for recipe in recipes):
+        raise BweError("states= is for an ONNX file with caches of its own, which no step graph or bundled model is")
+    for index, recipe in enumerate(recipes):
+        if recipe.adoption is not None:
+            rate = ends(recipes[index - 1].contract())[1].rate if index else input_rate
+            options = {"input_rate": rate, "hop": hop if len(recipes) == 1 else None, "states": dict(states or {})}
+            recipes[index] = replace(recipe, adoption=options)
+    if len(recipes) == 1 and recipes[0].adoption is not None:
+        input_rate, hop = None, output_rate and hop
+    return Request(tuple(recipes), backend, input_rate, output_rate, hop)()
 
 
 def _is_plan(model: str) -> bool:
@@ -127,6 +141,7 @@ class _Recipe:
     native_precision: str | None = None  # the default there, or None for a file that is a step graph already
     hop: int | None = None
     streams: int = 1
+    adoption: dict[str, Any] | None = field(default=None, hash=False)  # the options, for an ONNX file with no contract
 
     @classmethod
     def of(cls, model: str, precision: str | None) -> _Recipe:
@@ -141,7 +156,8 @@ class _Recipe:
             raise BweError(
                 f"{model} is a TensorRT plan, so its models, rates and hop are fixed; give them to bwe-export"
             )
-        return cls(place, _identity(Path(model)), precision)
+        content = _content(Path(model))
+        return cls(place, cache.digest(content), precision, adoption=None if METADATA_KEY.encode() in content else {})
 
     def on(self, backend: str) -> _Recipe:
         """This recipe with the precision that `backend` runs by default."""
@@ -150,7 +166,8 @@ class _Recipe:
         return replace(self, precision={"native": self.native_precision, "onnx": "fp32", "tensorrt": "fp16"}[backend])
 
     def key(self) -> list[object]:
-        return [_package_digest(), self.identity, self.precision, self.hop, self.streams]
+        adoption = self.adoption is not None and repr((Path(self.model).stem, self.adoption))
+        return [_package_digest(), self.identity, self.precision, self.hop, self.streams, adoption]
 
     def contract(self) -> Contract:
         """Kept apart from the graph, which only onnx can read."""
@@ -162,7 +179,8 @@ class _Recipe:
         return Contract.from_json((cache.entry([*unconverted.key(), "contract"], build) / _CONTRACT).read_text())
 
     def graph(self) -> onnx.ModelProto:
-        return _read_step_graph(cache.entry(self.key(), self._export) / _GRAPH if self.precision else self._unchanged())
+        is_made = self.precision or self.adoption is not None
+        return _read_step_graph(cache.entry(self.key(), self._export) / _GRAPH if is_made else self._unchanged())
 
     def _unconverted(self) -> _Recipe:
         return replace(self, precision=self.native_precision and "fp32")
@@ -178,6 +196,10 @@ class _Recipe:
             from bwe.calibration.conversion import convert
 
             graph = convert(self._unconverted().graph(), self.precision or "fp32")
+        elif self.adoption is not None:
+            from bwe.export.pipeline import adopted_file
+
+            graph = adopted_file(self._unchanged(), **self.adoption)
         else:
             from bwe.export.pipeline import source_graph
 
@@ -296,11 +318,14 @@ def _tensorrt(recipe: _Recipe | _Composition) -> Backend:
         return tensorrt.TensorRTBackend(cache.entry(key, build) / _PLAN)
 
 
-def _identity(path: Path) -> str:
-    """Changes with a step graph's content, weights in other files included."""
+def _content(path: Path) -> bytes:
+    """An ONNX file, with the weights that it keeps in other files."""
     content = path.read_bytes()
-    # Only a graph that names such a file pays for importing onnx.
-    return cache.digest(_read_step_graph(path).SerializeToString() if _EXTERNAL_DATA in content else content)
+    if _EXTERNAL_DATA not in content:  # only a graph that names such a file pays for importing onnx
+        return content
+    from bwe.export.reading import read_model
+
+    return read_model(path).SerializeToString()
 
 
 @functools.cache

@@ -13,6 +13,7 @@ from numpy.testing import assert_array_equal
 import bwe
 from bwe import loading
 from bwe.store import sources
+from tests.export.graphs import Builder
 from tests.runtime.graphs import noise, repeater
 
 
@@ -90,9 +91,8 @@ def with_metadata(change):
 
 
 def offline():
-    graph = repeater()
-    onnx.helper.set_model_props(graph, {})
-    return graph.SerializeToString()
+    b = Builder()
+    return b.model(b.Tanh(b.input("audio", 1, "time"))).SerializeToString()
 
 
 @pytest.mark.parametrize("backend", ["auto", "onnx"])

@@ -46,6 +46,11 @@ def snr_db(reference: np.ndarray, other: np.ndarray) -> float:
     return 10 * math.log10(power / noise) if np.isfinite(noise) and power > 0 else -math.inf
 
 
+def least_snr_db(floor_db: float) -> float:
+    """What is asked of a graph that agrees with itself to `floor_db` when its input is `nudged`."""
+    return max(floor_db - _ROUNDING_MARGIN_DB, _LEAST_SNR_DB)
+
+
 def _run_hops(session: ort.InferenceSession, graph: Rewritten, signals: Values, hops: int, state: Values) -> Values:
     """Drive a step graph, advancing `state`, and return its outputs joined."""
 
@@ -162,8 +167,8 @@ def check(step: onnx.ModelProto, graph: Rewritten, options: Options) -> Agreemen
         again = _without_delay(_run_hops(session, graph, signals, delay_hops + 2, state), graph)
         snr, name = min((snr, name), _worst(_first_stream(expected), _first_stream(again), outputs))
     if snr < REQUIRED_SNR_DB:
-        floor, _ = _worst(expected, reference([_nudged(feed) for feed in feeds]), outputs)
-        if snr < max(floor - _ROUNDING_MARGIN_DB, _LEAST_SNR_DB):
+        floor, _ = _worst(expected, reference([nudged(feed) for feed in feeds]), outputs)
+        if snr < least_snr_db(floor):
             problem = f"output {name!r} agrees with the offline graph to {snr:.0f} dB, not {REQUIRED_SNR_DB:.0f}"
             remedy = "Check that a shorter input gives the start of the same output; if so, this node needs a rule"
             if culprit := streams == 1 and not is_cut and _first_wrong(graph, signals, hops):
@@ -206,7 +211,7 @@ def _without_delay(late: Values, graph: Rewritten) -> Values:
     return {n: late[n] if s.axis is None else _steps(late[n], s.axis, s.delay) for n, s in graph.outputs.items()}
 
 
-def _nudged(feed: Values) -> Values:
+def nudged(feed: Values) -> Values:
     """The same input, with each number moved to a neighbouring one."""
     rng = np.random.default_rng(0)
     return {

@@ -1,4 +1,4 @@
-"""One step graph copied several times over: for several streams, or for a longer hop. The copies share their weights."""
+"""One step graph copied several times: for several streams, or for a longer hop. The copies share their weights."""
 
 from __future__ import annotations
 

@@ -17,6 +17,7 @@ from bwe.export.adoption.folding import fold
 from bwe.export.adoption.original import Original
 from bwe.export.adoption.pairing import declared_dims, fed_inputs, free_axes
 from bwe.export.adoption.respelling import respell_layers
+from bwe.export.adoption.sizes import fix_sizes
 from bwe.export.adoption.timing import Call, find_call
 from bwe.export.adoption.unpacking import unpack_caches
 from bwe.export.passes import finish
@@ -155,7 +156,7 @@ def _one_call(model: onnx.ModelProto, original: Original, call: Call, batch: int
         else:
             graph.nodes.insert(0, Node("Transpose", [taken], [inner[old]], {"perm": np.argsort(order).tolist()}))
             graph.nodes.append(Node("Transpose", [inner[new]], [stored], {"perm": order}))
-    graph.prune()
+    fix_sizes(graph)
     return graph
 
 

@@ -1,16 +1,16 @@
-"""At fixed shapes, a graph needs no branches, loops or shape arithmetic: run it once, and keep what its signals reach."""
+"""At fixed shapes a graph needs no branches, loops or shape arithmetic: run it, and keep what its signals reach."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from itertools import count
+from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from bwe.export.passes.spelling import stft_as_convolution
 from bwe.export.rewrite import NotStreamableError, opset
 from bwe.graph.editable import Graph, Node
 from bwe.graph.sessions import Values, literal_session, run_quietly
@@ -23,9 +23,9 @@ def fold(source: onnx.ModelProto, feeds: Values, fixed: Values) -> Graph:
     """The graph in opset 17, for inputs with the shapes of `feeds`. The inputs in `fixed` become constants."""
     model = opset.prepare(source, keep_final_states=True)
     del model.graph.input[:]
-    for name, values in feeds.items():
-        kind = helper.np_dtype_to_tensor_dtype(values.dtype)
-        model.graph.input.append(helper.make_tensor_value_info(name, kind, values.shape))
+    for name, array in feeds.items():
+        kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+        model.graph.input.append(helper.make_tensor_value_info(name, kind, array.shape))
     model.graph.initializer.extend(numpy_helper.from_array(values, name) for name, values in fixed.items())
     flattener = _Flattener(model.graph)
     while True:
@@ -61,7 +61,6 @@ def _graph(model: onnx.ModelProto, values: Values, varying: set[str]) -> Graph:
             raise NotStreamableError(node, reason, "Export the model by tracing, which writes these out")
         graph.nodes.append(opset.conform(node, graph.constants))
         _restate(graph, node)
-    graph.apply({"STFT": _stft})
     return graph
 
 
@@ -76,15 +75,6 @@ def _restate(graph: Graph, node: Node) -> None:
         node.inputs = [node.inputs[0], graph.operand(pads.ravel()), node.inputs[2]]
     elif node.op == "DFT" and node.input(2):
         node.attrs["axis"] = int(graph.constants[node.inputs.pop()])
-
-
-def _stft(graph: Graph, node: Node) -> str | None:
-    (dtype, shape), constants = graph.types[node.inputs[0]], graph.constants
-    if shape[2:] == (2,) or not all(name in constants for name in filter(None, node.inputs[1:])):
-        return None
-    taper = constants[node.inputs[2]] if node.input(2) else np.ones(int(constants[node.inputs[3]].item()))
-    result, stride = graph.shape(node.outputs[0]), int(constants[node.inputs[1]].item())
-    return graph.add("Reshape", *stft_as_convolution(graph, node.inputs[0], result, taper, stride, dtype))
 
 
 class _Flattener:
@@ -122,7 +112,7 @@ class _Flattener:
         self._graph.node.extend(self._nodes)
         return changed
 
-    def _add(self, op: str, *inputs: str | np.ndarray, **attrs: int) -> str:
+    def _add(self, op: str, *inputs: str | np.ndarray, **attrs: Any) -> str:
         name = f"{op}_{next(self._serials)}/flat"
         names = [x if isinstance(x, str) else self._add_constant(x) for x in inputs]
         self._nodes.append(helper.make_node(op, names, [name], name, **attrs))

@@ -1,4 +1,4 @@
-"""The graph as its authors ship it, run hop by hop: what shows its shapes and axes, and what a step graph must equal."""
+"""The graph as its authors ship it, run hop by hop: it shows its shapes and axes, and a step graph must equal it."""
 
 from __future__ import annotations
 

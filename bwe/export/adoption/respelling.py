@@ -36,3 +36,11 @@ def _unstrided(graph: Graph, node: Node) -> str | None:
     return graph.add(
         "Conv", node.inputs[0], flipped, *node.inputs[2:], group=group, dilations=dilations, pads=pads.tolist()
     )
+
+
+@_RULES.register("Expand", "Cast")
+def _idle(graph: Graph, node: Node) -> str | None:
+    """PyTorch writes these around an assignment to a slice, where they would hide that a cache is only moved."""
+    (dtype, shape), (result_type, result) = graph.types[node.inputs[0]], graph.types[node.outputs[0]]
+    is_idle = dtype == result_type and np.prod(shape) == np.prod(result)
+    return graph.add("Reshape", node.inputs[0], result) if is_idle else None

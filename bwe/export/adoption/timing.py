@@ -112,9 +112,10 @@ def find_call(
         with suppress(BweError):
             longer = shapes_at(2 * shapes[main][known[main]])
             for name, values in original.run(original.noise(longer, 1), longer)[0].items():
-                found |= {name: axis for axis, size in enumerate(made[name]) if np.shape(values)[axis] != size}
+                if grown := [axis for axis, size in enumerate(made[name]) if np.shape(values)[axis] != size]:
+                    found[name] = grown[0]
     if main not in known:
-        known[main] = _likely_axis(main, shapes[main], is_audio=(rate or 0) >= AUDIO_RATE_HZ)
+        known[main] = _likely_axis(model, main, shapes[main], is_audio=(rate or 0) >= AUDIO_RATE_HZ)
 
     def signal(name: str, shape: Shape, axis: int | None) -> Signal:
         if axis is None and shape and (name in made or len(shape) == len(shapes[main])):
@@ -195,13 +196,16 @@ def _long_axes(shape: Shape) -> list[int]:
     return [axis for axis, size in enumerate(shape) if size > 1]
 
 
-def _likely_axis(name: str, shape: Shape, is_audio: bool) -> int:
+def _likely_axis(model: onnx.ModelProto, name: str, shape: Shape, is_audio: bool) -> int:
     """With no evidence, a call is one frame if its shape has room for that, or else a block of samples."""
     units, long = _unit_axes(shape), _long_axes(shape)
     if len(long) == 1 and (is_audio or not units):
         return long[0]
     if units or not long:
         return units[-1] if units else 0
+    for node in model.graph.node:
+        if node.op_type == "Concat" and name in node.input[1:]:  # behind a cache
+            return int(Node.from_proto(node).attrs["axis"]) % len(shape)
     log.warning("axis %d of %r %s is taken for time; if it is not, give --time-axis", long[0], name, list(shape))
     return long[0]
 

@@ -51,6 +51,10 @@ def integers(b, *shape):
     return b.input(*shape, dtype=np.int32)
 
 
+def places(b, *shape):
+    return b.Cast(integers(b, *shape), to=TensorProto.INT64)
+
+
 def mask(b):
     return b.Less(b.input(2, 21), 0.0)
 
@@ -99,6 +103,10 @@ CASES = {
     "Gather of runs": lambda b: b.Gather(b.input(3, 40), np.r_[19:-1:-1, 0:40, 39:19:-1], axis=1),
     "Gather of one": lambda b: b.Gather(b.input(3, 9), -2, axis=1),
     "embedding": lambda b: b.Gather(b.weights(16, 20), integers(b, 1, 3)),
+    "ScatterElements": lambda b: b.ScatterElements(b.input(3, 21), places(b, 3, 4), b.input(3, 4), axis=1),
+    "ScatterElements of one": lambda b: b.ScatterElements(b.input(21, 5), places(b, 1, 5), b.input(1, 5)),
+    "ScatterND": lambda b: b.ScatterND(b.input(21, 21, 3), places(b, 2, 2, 2), b.input(2, 2, 3)),
+    "ScatterND of one": lambda b: b.ScatterND(b.input(21, 9), places(b, 1, 1), b.input(1, 9)),
     "GatherElements": lambda b: b.GatherElements(b.input(3, 9), b.random.integers(-9, 9, (2, 4)), axis=1),
     **{m: lambda b, m=m: b.DepthToSpace(b.input(1, 8, 3, 5), blocksize=2, mode=m) for m in ("DCR", "CRD")},
     "SpaceToDepth": lambda b: b.SpaceToDepth(b.input(1, 3, 4, 6), blocksize=2),

@@ -1,4 +1,4 @@
-"""Run the benchmarks, and put their tables in docs/performance.md."""
+"""Run the benchmarks, and put their tables in the docs."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+DOCS = Path(__file__).parents[1] / "docs"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help="default: all")
     parser.add_argument("--bbwe", help="as for benchmarks.paced")
+    parser.add_argument("--graphs", nargs="+", help="as for benchmarks.outside, which runs only with them")
     args = parser.parse_args()
     bbwe = ["--bbwe", args.bbwe] if args.bbwe else []
     avx2 = {"BWE_CFLAGS": "-march=x86-64-v3", "ONEDNN_MAX_CPU_ISA": "AVX2"}
@@ -30,13 +31,18 @@ def main() -> None:
         "triton": (["benchmarks.triton"], {}),
         "commands": (["benchmarks.commands"], {}),
     }
+    if args.graphs:
+        sections["outside"] = (["benchmarks.outside", *args.graphs], {})
+    if unknown := set(args.sections) - sections.keys():
+        parser.error(f"cannot run {min(unknown)}; choose from {', '.join(sections)}, or outside with --graphs")
     for name in args.sections or sections:
         command, environment = sections[name]
         tables = subprocess.check_output([sys.executable, "-m", *command], env=os.environ | environment, text=True)
         print(tables, flush=True)
         start, end = f"<!-- {name} -->\n", f"<!-- /{name} -->"
-        before, rest = PAGE.read_text("utf-8").split(start)
-        PAGE.write_text(before + start + tables + end + rest.split(end)[1], "utf-8")
+        page = DOCS / ("own-models.md" if name == "outside" else "performance.md")
+        before, rest = page.read_text("utf-8").split(start)
+        page.write_text(before + start + tables + end + rest.split(end)[1], "utf-8")
 
 
 if __name__ == "__main__":

@@ -184,7 +184,7 @@ class _Ends:
         """They are a recurrence's first and last state, or are cut from what the same Concat or ScatterND joins."""
         group = self._group(old)
         return group == self._group(new) and (
-            group in self._recurrent or (group in self._joined and self.is_steady(old) and self._is_settled(new))
+            group in self._recurrent or (group in self._joined and self.is_steady(old))
         )
 
     def _is_settled(self, new: str) -> bool:

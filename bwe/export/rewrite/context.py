@@ -168,7 +168,7 @@ class Context:
         if self.trace.is_data(name):
             raise self.refuse(
                 f"its initial state {name!r} comes from an input, so the graph already has state",
-                "Export the offline model, which starts from zeros",
+                "Name the output that returns it with --state IN=OUT, or export the model without that input",
             )
         return self.constant(name)
 

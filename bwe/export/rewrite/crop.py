@@ -166,7 +166,7 @@ def concat(ctx: Context, node: Node) -> Outcome:
     if len(growing) > 1:
         raise ctx.refuse(
             "it joins two signals end to end",
-            "If one is a cache, the graph already has state: export the offline model, which pads instead",
+            "If one is a cache, the graph already has state: name it and its output with --state IN=OUT",
         )
     x = ctx.flow(node.inputs[growing[0]])
     for name in reversed(node.inputs[: growing[0]]):
@@ -185,7 +185,7 @@ def concat(ctx: Context, node: Node) -> Outcome:
             ctx.value(name)
             raise ctx.refuse(
                 f"it puts {name!r} in front of the signal, so the graph already has state",
-                "Export the offline model, which pads instead",
+                "Name the output that returns it with --state IN=OUT, or export a model that pads instead",
             )
         x = padded(ctx, x, steps, ctx.constant(name))
     return x

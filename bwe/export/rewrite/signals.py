@@ -14,8 +14,8 @@ from bwe.graph.editable import Shape
 
 NO_TIME_AXIS = (
     "no input has a dynamic time axis, so the graph has a fixed length or already has state; export the offline model "
-    "with one (dynamic_shapes or dynamic_axes in PyTorch, None in a TensorFlow signature), or name the axis with "
-    "--time-axis"
+    "with one (dynamic_shapes or dynamic_axes in PyTorch, None in a TensorFlow signature), name the axis with "
+    "--time-axis, or name each cache with --state IN=OUT"
 )
 _BATCH_NAME = re.compile(r".*batch.*|b|n|bs|bsz", re.IGNORECASE)
 _TIME_NAME = re.compile(r".*(time|seq|len|frame|sample|step).*|t|s|l", re.IGNORECASE)

@@ -87,6 +87,8 @@ def export_stream(
     if isinstance(model, str | Path):
         model, name = read_model(model), name or _file_name(model)
     elif not isinstance(model, onnx.ModelProto):
+        if states:
+            raise BweError("states= names an ONNX graph's caches; export the module with torch.onnx.export first")
         from bwe.export.module import offline_graph
 
         name = name or type(model).__name__

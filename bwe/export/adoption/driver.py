@@ -24,7 +24,7 @@ from bwe.export.passes import finish
 from bwe.graph.copies import in_a_row, side_by_side
 from bwe.graph.editable import Graph, Node, declared
 
-_RATE_NAME = re.compile(r"sr|fs|(sampl(e|ing)_?)?rate", re.IGNORECASE)
+_RATE_NAME = re.compile(r"(sr|fs|(sampl(e|ing)_?)?rate)(_hz)?(:0)?", re.IGNORECASE)
 
 log = logging.getLogger(__name__)
 

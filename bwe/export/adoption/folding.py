@@ -11,6 +11,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from bwe.errors import BweError
+from bwe.export.adoption.sizes import WAY_OUT
 from bwe.export.rewrite import NotStreamableError, opset
 from bwe.graph.editable import Graph, Node
 from bwe.graph.sessions import Values, literal_session, run_quietly
@@ -32,7 +34,13 @@ def fold(source: onnx.ModelProto, feeds: Values, fixed: Values) -> Graph:
         flattener.count_turns()
         taps = [name for node in model.graph.node for name in node.output if name]
         values = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer} | feeds
-        values |= run_quietly(literal_session(model, taps), feeds)
+        try:
+            values |= run_quietly(literal_session(model, taps), feeds)
+        except BweError as error:
+            if flattener.choice is None:
+                raise
+            reason = f"its condition changes, so both branches must run and give one shape, but {error}"
+            raise NotStreamableError(flattener.choice, reason, WAY_OUT) from error
         varying = set(feeds)
         for node in model.graph.node:
             has_body = any(attribute.HasField("g") for attribute in node.attribute)
@@ -83,6 +91,7 @@ class _Flattener:
     def __init__(self, graph: onnx.GraphProto) -> None:
         self._graph, self._serials = graph, count()
         self._nodes: list[onnx.NodeProto] = []
+        self.choice: Node | None = None  # the last If of which both sides were kept
 
     def count_turns(self) -> None:
         """Give each Loop one more output, with an item for each turn."""
@@ -139,6 +148,7 @@ class _Flattener:
 
     def _choose(self, node: onnx.NodeProto) -> None:
         """A choice that the signals or the caches make: compute both sides."""
+        self.choice = Node(node.op_type, [], [], name=node.name)
         sides = [helper.get_node_attr_value(node, key) for key in ("then_branch", "else_branch")]
         condition = self._add("Reshape", node.input[0], np.zeros(0, np.int64))
         pairs = zip(*(self._inline(side, []) for side in sides), strict=True)

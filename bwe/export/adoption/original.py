@@ -14,6 +14,10 @@ from bwe.graph.editable import Shape, declared
 from bwe.graph.sessions import Values, literal_session, run_quietly
 
 
+class CacheSizeError(BweError):
+    """A cache does not keep its size, as state must."""
+
+
 class Original:
     """`caches` holds each cache's output by its input, and `fixed` the inputs that have one value for good."""
 
@@ -64,6 +68,9 @@ class Original:
             found.append({name: results[name] for name in self.outputs})
         return found
 
+    def result_shapes(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+        return {name: np.shape(values) for name, values in self.run(self.noise(shapes, 1), shapes)[0].items()}
+
     def settled(self, signals: Mapping[str, Shape]) -> dict[str, Shape]:
         """The shapes of the `signals` and of the caches that go with them, each of which must keep its size."""
         shapes = {**signals, **{name: self.shape(name) for name in self.caches}}
@@ -74,9 +81,8 @@ class Original:
                 break
             if last or not all(free_axes(self.dims[old]) for old in changed):
                 old = changed[0]
-                raise BweError(
-                    f"the cache {old!r} goes in as {list(shapes[old])} and comes out as {list(made[old])}, but state "
-                    "has one size. Export the model with a cache that starts as zeros and keeps only its last steps"
+                raise CacheSizeError(
+                    f"the cache {old!r} goes in as {list(shapes[old])} and comes out as {list(made[old])}"
                 )
             shapes |= made
         return shapes

@@ -85,14 +85,11 @@ def _pairs(model: onnx.ModelProto, given: Mapping[str, str], signals: Collection
 
     rest = [name for name in streamed if name not in pairs]
     main = min(rest, key=_is_cache_name, default=None)
-    unsure = candidates(lambda old, new: old != main and (_is_cache_name(old) or ends.is_steady(old)))
+    unsure = candidates(lambda old, new: old != main and (bool(pairs) or _is_cache_name(old) or ends.is_steady(old)))
     spare = len(ends.outputs) - len(set(pairs.values())) > 1
     has_time = signals or any(set(free_axes(declared_dims(ends.inputs[name]))) - {0} for name in rest)
-    if (
-        unsure
-        and spare
-        and (pairs or not has_time or any(_is_cache_name(old) and ends.is_steady(old) for old, _ in unsure))
-    ):
+    may_be_offline = has_time and not pairs and not any(_is_cache_name(x) and ends.is_steady(x) for x, _ in unsure)
+    if unsure and spare and not may_be_offline:
         raise BweError(_question(ends, unsure))
     return {name: pairs[name] for name in ends.inputs if name in pairs}
 

@@ -13,7 +13,7 @@ from bwe.graph.editable import Graph, Node, Respelling
 from bwe.graph.operators import Rules
 
 _RULES: Rules[Respelling] = Rules()
-WAY_OUT = "If that is an input's, give --fix INPUT=VALUE; if a cache's, export the model with a mask over a fixed size"
+WAY_OUT = "If that is an input's, give --fix INPUT=VALUE; if a cache's, export the model with fixed sizes and a mask"
 
 
 def fix_sizes(graph: Graph) -> None:

@@ -15,13 +15,14 @@ import onnx
 from bwe.calibration.feeds import AUDIO_RATE_HZ
 from bwe.contract import Signal
 from bwe.errors import BweError
-from bwe.export.adoption.original import Original
+from bwe.export.adoption.original import CacheSizeError, Original
 from bwe.export.adoption.pairing import free_axes
 from bwe.export.check import snr_db
 from bwe.graph.editable import Node, Shape
 
 _SAME_DB = 60
 _LONGEST_GUESS = 4096
+_MOST_SHOWN = 8
 
 log = logging.getLogger(__name__)
 
@@ -48,71 +49,22 @@ def find_call(
     rate: int | None,
 ) -> Call:
     """A free time axis gets `steps`, or what `other_steps` says of it. Any other free axis is a batch of one."""
-    dims = original.dims
     if unknown := {*axes, *other_steps} - {"", *original.inputs, *original.outputs}:
         signals = ", ".join(map(repr, (*original.inputs, *original.outputs)))
         raise BweError(f"the graph has no signal {min(unknown)!r}; beside its caches it has {signals}")
-    ranked = [name for name in original.inputs if dims[name]]
-    if not ranked:
-        raise BweError("no input has an axis for time; export the model with one, even if it has length 1")
-    main = min(ranked, key=lambda name: np.prod(original.shape(name)) == 1 and not free_axes(dims[name]))
-    known = {name: _within(name, axes[name], len(dims[name])) for name in original.inputs if name in axes}
-    for name in ranked:
-        if name not in known and "" in axes and (name == main or len(dims[name]) == len(dims[main])):
-            known[name] = _within(name, axes[""], len(dims[name]))
-        elif name not in known and (axis := _free_time_axis(original, name)) is not None:
-            known[name] = axis
-
-    def shapes_at(length: int) -> dict[str, Shape]:
-        sizes = {name: {axis: other_steps.get(name, length)} for name, axis in known.items()}
-        return original.settled({name: original.shape(name, sizes.get(name)) for name in original.inputs})
-
-    if main in known and known[main] not in free_axes(dims[main]):
-        steps = original.shape(main)[known[main]]
-    elif main in known and steps is None:
-        strides = (
-            max(Node.from_proto(node).attrs.get("strides", [1]))
-            for node in model.graph.node
-            if node.op_type != "ConvTranspose"
-        )
-        for length in sorted(x for x in set(accumulate(strides, operator.mul, initial=1)) if x <= _LONGEST_GUESS):
-            with suppress(BweError):
-                if _is_whole(original, known, shapes_at(length), shapes_at(2 * length)):
-                    steps = length
-                    break
-        else:
-            with suppress(BweError):
-                shapes_at(1)
-            raise BweError(
-                f"the graph does not show how many steps of {main!r} a call takes; give --hop (hop= in Python), "
-                "with the number that its authors use"
-            )
-    try:
-        shapes = shapes_at(steps or 1)
-    except BweError as error:
-        if "state has one size" in str(error):
-            raise
-        tried = ", ".join(
-            f"{name!r} {list(original.shape(name, {known.get(name, -1): other_steps.get(name, steps or 1)}))}"
-            for name in dims
-        )
-        raise BweError(
-            f"the graph does not run on {tried}: {error}. Give the --hop and --time-axis that it is made for, "
-            "--input-hop for an input at another rate, and export each cache with every size fixed but the batch"
-        ) from error
-
-    (results,) = original.run(original.noise(shapes, 1), shapes)
-    made = {name: np.shape(values) for name, values in results.items()}
+    clock = _Clock(original, axes, other_steps)
+    main, known = clock.main, dict(clock.axes)
+    shapes = clock.checked_shapes(steps or (clock.fewest_steps(model) if clock.is_free else 1))
+    made = original.result_shapes(shapes)
     found: dict[str, int] = {}
     for axis in [known[main]] if main in known else reversed(range(len(shapes[main]))):
         if found := _causal_axes(original, shapes, main, axis):
             known[main] = axis
             break
-    if main in known and known[main] in free_axes(dims[main]):
+    if clock.is_free:
         with suppress(BweError):
-            longer = shapes_at(2 * shapes[main][known[main]])
-            for name, values in original.run(original.noise(longer, 1), longer)[0].items():
-                if grown := [axis for axis, size in enumerate(made[name]) if np.shape(values)[axis] != size]:
+            for name, longer in original.result_shapes(clock.shapes(2 * shapes[main][known[main]])).items():
+                if grown := [axis for axis, size in enumerate(made[name]) if longer[axis] != size]:
                     found[name] = grown[0]
     if main not in known:
         known[main] = _likely_axis(model, main, shapes[main], is_audio=(rate or 0) >= AUDIO_RATE_HZ)
@@ -125,6 +77,66 @@ def find_call(
     found |= {name: _within(name, axes[name], len(made[name])) for name in made if name in axes}
     inputs = {name: signal(name, shapes[name], known.get(name)) for name in dict.fromkeys([main, *original.inputs])}
     return Call(shapes, inputs, {name: signal(name, shape, found.get(name)) for name, shape in made.items()})
+
+
+class _Clock:
+    """The `main` input, and the time `axes` that the user or the declared shapes give the inputs."""
+
+    def __init__(self, original: Original, given: Mapping[str, int], other_steps: Mapping[str, int]) -> None:
+        self._original, self._other_steps, dims = original, other_steps, original.dims
+        if not (ranked := [name for name in original.inputs if dims[name]]):
+            raise BweError("no input has an axis for time; export the model with one, even if it has length 1")
+        self.main = main = min(ranked, key=lambda name: set(dims[name]) == {1})
+        self.axes = {name: _within(name, given[name], len(dims[name])) for name in original.inputs if name in given}
+        for name in (name for name in ranked if name not in given):
+            if "" in given and len(dims[name]) == len(dims[main]):
+                self.axes[name] = _within(name, given[""], len(dims[name]))
+            elif (axis := _free_time_axis(original, name)) is not None:
+                self.axes[name] = axis
+        self.is_free = self.axes.get(main) in free_axes(dims[main])
+
+    def _asked(self, steps: int) -> dict[str, Shape]:
+        steps = steps if self.is_free else 1
+        sizes = {name: {axis: self._other_steps.get(name, steps)} for name, axis in self.axes.items()}
+        return {name: self._original.shape(name, sizes.get(name)) for name in self._original.inputs}
+
+    def shapes(self, steps: int) -> dict[str, Shape]:
+        """Of every input, where a free time axis has this length."""
+        return self._original.settled(self._asked(steps))
+
+    def checked_shapes(self, steps: int) -> dict[str, Shape]:
+        """The same, with advice if the graph does not run on them."""
+        try:
+            return self.shapes(steps)
+        except CacheSizeError as error:
+            hop = "Give the --hop that the graph is made for, or export" if self.is_free else "Export"
+            raise BweError(
+                f"{error}. {hop} it with a cache that starts as zeros and keeps only its last steps"
+            ) from None
+        except BweError as error:
+            shapes = self._asked(steps) | {name: self._original.shape(name) for name in self._original.caches}
+            tried = ", ".join(f"{name!r} {list(shape)}" for name, shape in list(shapes.items())[:_MOST_SHOWN])
+            raise BweError(
+                f"the graph does not run on {tried}: {error}. Give the --hop, --time-axis, --input-hop or --fix "
+                "that it is made for, and export each cache with every size fixed but the batch"
+            ) from error
+
+    def fewest_steps(self, model: onnx.ModelProto) -> int:
+        """The least product of the first few strides at which two calls give what one of twice the length does."""
+        nodes = (Node.from_proto(node) for node in model.graph.node if node.op_type != "ConvTranspose")
+        strides = (max(node.attrs.get("strides", [1])) for node in nodes)
+        for steps in sorted(x for x in set(accumulate(strides, operator.mul, initial=1)) if x <= _LONGEST_GUESS):
+            try:
+                if _is_whole(self._original, self.axes, self.shapes(steps), self.shapes(2 * steps)):
+                    return steps
+            except CacheSizeError:
+                self.checked_shapes(steps)
+            except BweError:
+                continue
+        raise BweError(
+            f"the graph does not show how many steps of {self.main!r} a call takes; give --hop (hop= in Python), "
+            "with the number that its authors use"
+        )
 
 
 def _within(name: str, axis: int, rank: int) -> int:

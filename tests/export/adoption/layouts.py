@@ -20,7 +20,7 @@ def named(b, **outputs):
     return b.model(*outputs)
 
 
-def traced(function, inputs, outputs, opset=17, **options):
+def traced(function, inputs, outputs, opset=17, dynamo=False):
     """`function` of the `inputs`, which are given by name, through PyTorch's exporter."""
 
     class Module(torch.nn.Module):
@@ -31,7 +31,9 @@ def traced(function, inputs, outputs, opset=17, **options):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         names = {"input_names": list(inputs), "output_names": outputs}
-        torch.onnx.export(Module(), example, file, dynamo=False, opset_version=opset, **names, **options)
+        if dynamo:
+            return torch.onnx.export(Module().eval(), example, verbose=False, **names).model_proto
+        torch.onnx.export(Module(), example, file, dynamo=False, opset_version=opset, **names)
     return onnx.load_from_string(file.getvalue())
 
 

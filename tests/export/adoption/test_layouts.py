@@ -1,5 +1,7 @@
 """Each way of keeping a cache gives the original's output, on every backend."""
 
+from functools import partial
+
 import numpy as np
 import onnx
 import pytest
@@ -75,6 +77,13 @@ def test_a_free_batch_takes_the_streams(model, layers):
     assert [node.op_type for node in step.graph.node].count("LSTM") == layers
     assert all(value.type.tensor_type.shape.dim[0].dim_value == 3 for value in (*step.graph.input, *step.graph.output))
     assert_same(model, step)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("layout", ["packed_in_place", "flat", "rolled", "queue", "keys_and_values", "overlap_add"])
+def test_the_newer_exporter(layout, monkeypatch):
+    monkeypatch.setattr(layouts, "traced", partial(layouts.traced, dynamo=True))
+    test_shifts_become_histories_and_time_is_found(layout)
 
 
 def test_a_free_length_is_the_stride_or_the_hop():

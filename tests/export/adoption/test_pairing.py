@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import onnx
 import pytest
+import torch
 from onnx import TensorProto
 
 import bwe
@@ -60,6 +61,11 @@ def test_an_offline_graph_of_two_inputs_has_no_caches(second):
     both = b.Concat(b.input("left", 1, 2, "time"), b.input(second, 1, 2, "time"), axis=1)
     left, right = b.Split(both, axis=1, outputs=2)
     assert pair_caches(named(b, left_out=left, right_out=right), {}) == {}
+
+
+def test_a_module_is_sent_to_its_exporter():
+    with pytest.raises(bwe.BweError, match=r"torch\.onnx\.export"):
+        bwe.export_stream(torch.nn.GRU(2, 2), states={"hx": "hn"})
 
 
 def test_doubt_lists_the_candidates(tmp_path, capsys):
@@ -118,6 +124,13 @@ REFUSALS = {
     "no rate": (layouts.detector, {"hop": 32}, "sample rate as 'sr'; give --input-rate", None, {"hop": 32, **RATE}),
     "no hop": (layouts.detector, RATE, "give --hop", None, {"hop": 32, **RATE}),
     "a short hop": (layouts.detector, {"hop": 3, **RATE}, r"not run on 'input' \[1, 3\]", None, {"hop": 9, **RATE}),
+    "a branch that fails": (
+        lambda: renamed(layouts.detector(), sr="mode"),
+        {"hop": 5},
+        "both branches must run.*--fix",
+        None,
+        {"hop": 5, "fixed": {"mode": 8000}},
+    ),
     "part of a call": (layouts.convolution, {"hop": 4}, "multiple of 3", None, {"hop": 6}),
     "all context": (layouts.convolution, {"context": 3}, "context must be fewer", None, {"context": 2}),
     "no such input": (layouts.cells, {"states": {"z": "p"}}, "no input 'z'.*'a'", None, {"states": STATES}),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import logging
+import math
 import sys
 import tempfile
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 
 import bwe
 from benchmarks import peers
@@ -40,6 +42,7 @@ PEERS: dict[str, list[tuple[str, str, Callable[[Path], peers.Step]]]] = {
     ],
 }
 EAGER = "PyTorch, eager, with no history"
+READING = "Only reading the graph's weights"
 
 
 def sample_hops(graph: Path, model: bwe.Model) -> list[peers.Signals]:
@@ -114,6 +117,10 @@ def compare(name: str, args: argparse.Namespace, folder: Path) -> tuple[dict[str
         if label != EAGER
     }
     turns = {label: partial(lambda turn: next(turn)(), cycle(sequence)) for label, sequence in calls.items()}
+    if not source:  # a bound on any runtime that keeps a graph's FP32 weights
+        count = sum(math.prod(constant.dims) for constant in onnx.load(paths[OURS]).graph.initializer)
+        weights = np.ones(count, np.float32)
+        turns[READING] = partial(np.dot, weights, weights)
     return side_by_side(turns, args.seconds), agreement
 
 

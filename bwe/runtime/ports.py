@@ -50,6 +50,7 @@ class Port:
         self.name, self.hop, self.delay, self.axis = name, signal.hop, signal.delay, signal.axis
         self.dtype, self.range, self.lost, self.slack = buffer.dtype, signal.range, signal.lost, signal.slack
         self.peak = MAX_AUDIO_PEAK if signal.rate else float(np.finfo(np.float32).max)
+        self.safe_energy = min(self.peak**2, 1e30)  # a smaller sum of squares proves every value within the peak
         self.graph_shape = buffer.shape
         if self.axis is not None and buffer.size == self.hop:
             self.axis, buffer = 0, buffer.reshape(-1)
@@ -95,6 +96,22 @@ class Ports:
         }
         self.main = self.inputs[main_signal(contract.inputs)]
         self._model = contract.name
+        self._timed = {name for name, port in self.inputs.items() if port.axis is not None}
+        self._plain = {name: port for name, port in self.inputs.items() if port.dtype == np.float32 and not port.range}
+
+    def take_plain(self, signal: Any) -> bool:
+        """Fill the inputs at once if `signal` is a whole hop of sound float32 arrays; otherwise touch nothing."""
+        given = signal if type(signal) is dict else {self.main.name: signal}
+        if not self._timed <= given.keys() <= self._plain.keys():
+            return False
+        for name, array in given.items():
+            port = self._plain[name]
+            fits = type(array) is np.ndarray and array.dtype is port.dtype and array.shape == port.buffer.shape
+            if not (fits and np.vdot(array, array) < port.safe_energy):
+                return False
+        for name, array in given.items():
+            self._plain[name].buffer[...] = array
+        return True
 
     def by_name(self, signal: Any, side_info: Any) -> dict[str, Any]:
         """A call's arguments by input name. `signal` is the first time input, or a mapping of inputs."""

@@ -52,7 +52,7 @@ class Stream:
         self._code = side if side and side.range and side.buffer.size == 1 else None
         short = len(self._timed) == 1 + bool(self._code) and len(ports.outputs) == 1 and not ports.main.range
         self._short_shape = self._input.shape if short and self._input.dtype == _FLOAT32 else None
-        self._safe_energy = min(ports.main.peak**2, 1e30)
+        self._safe_energy = ports.main.safe_energy
         # Generated C checks the samples itself, in a tenth of NumPy's time.
         guarded = getattr(session, "guarded_step", None)
         self._advance_if_sound: Callable[[], int] = (
@@ -106,6 +106,9 @@ class Stream:
                 out = self._output.copy()
             else:
                 _fill(out, self._output)
+        elif out is None and side_info is None and not self._holding and self._ports.take_plain(hop):
+            self._advance()
+            out = unwrap({name: port.buffer.copy() for name, port in self._ports.outputs.items()})
         else:
             out = self._step_checked(hop, side_info, out, stream)
         self._hops += 1

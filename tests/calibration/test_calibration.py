@@ -6,9 +6,9 @@ import pytest
 import soundfile
 
 from bwe.calibration import ranges
-from bwe.calibration.conversion import convert
+from bwe.calibration.conversion import convert, describe
 from bwe.calibration.feeds import Feeder
-from bwe.calibration.layers import find_layers, quantize
+from bwe.calibration.layers import find_layers, find_matrices, quantize
 from bwe.calibration.record import Calibration
 from bwe.calibration.sensitivity import TARGET_DB, calibrate
 from bwe.calibration.streaming import Reference
@@ -124,3 +124,30 @@ def test_unusable_data_is_refused_by_name(tmp_path):
     (tmp_path / "a.wav").write_text("not audio")
     with pytest.raises(BweError, match=r"a\.wav"):
         feeder.recordings(tmp_path, 1)
+
+
+def test_weights_alone_are_rounded_where_the_input_needs_more_than_8_bits(tmp_path):
+    g = Builder()
+    x = g.add("Add", g.add("Reshape", g.audio, [1, HOP]), np.float32(50) * (np.arange(HOP) == 0).astype("f4"))
+    weights = g.weights(HOP, HOP)
+    weights[0] = 0
+    model = g.finish(g.add("MatMul", x, weights))
+    calibrate(model, write_recordings(tmp_path), seconds=2, target_db=20).save(tmp_path / "c.json")
+    calibration = Calibration.load(tmp_path / "c.json")
+    assert [entry.size for entry in calibration.rounded] == [HOP * HOP] and not calibration.layers[0].int8
+    converted = convert(model, "int8", calibration=calibration)
+    (rounded,) = (x for x in Graph.from_proto(converted).constants.values() if x.shape == weights.shape)
+    assert max(len(np.unique(column)) for column in rounded.T) < len(np.unique(weights[:, 1]))
+    assert "rounded to 8 bits in FP32 layers: 25,600 weights" in describe(converted)
+
+
+def test_a_carried_rounding_error_nearly_cancels_on_a_smooth_input():
+    g = Builder()
+    model = g.finish(g.add("MatMul", g.add("Reshape", g.audio, [1, HOP]), g.weights(HOP, HOP)))
+    (matrix,) = find_matrices(Graph.from_proto(model))
+    tone = np.sin(0.03 * np.arange(9 * HOP, dtype="f4")).reshape(9, 1, 1, HOP)
+    reference = Reference.of(model, {"tone": {"audio": tone}})
+    plain, carried = (
+        reference.error_of_graph(quantize(model, {}, [replace(matrix, carried=x)])) for x in (False, True)
+    )
+    assert 35 < plain.snr_db < carried.snr_db - 15

@@ -184,7 +184,12 @@ def test_a_graph_with_several_signals_streams_by_name():
     result = model.extend({"x": features, "gain": gain})
     assert_array_equal(result["scaled"], features * gain)
     assert_array_equal(result["next"], np.pad(features * gain, ((0, 0), (0, 1), (0, 0)))[:, 1:])
-    assert model.stream().step({"x": features[:, :4], "gain": gain})["next"].shape == (1, 4, 3)
+    stream, hop = model.stream(), features[:, :4]
+    assert stream.step({"x": hop, "gain": gain})["next"].shape == (1, 4, 3)
+    for bad, reason in [({"gain": 2 * gain, "x": hop * np.nan}, "NaN"), ({"gain": 2 * gain}, "needs x")]:
+        with pytest.raises(bwe.BweError, match=reason):
+            stream.step(bad)
+    assert_array_equal(stream.step(hop)["scaled"], hop * gain)
     assert not model.plays_audio
 
 

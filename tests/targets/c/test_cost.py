@@ -36,3 +36,7 @@ def test_bytes_that_a_hop_can_touch(case):
     source = generate(graph, CPUS["avx2"])
     assert len(source.weights) <= weights_kib * 1024
     assert source.memory.size <= memory_kib * 1024
+
+
+def test_the_default_model_fits_the_second_cache():
+    assert len(generate(step_graph("fullband", "int8"), CPUS["avx2"]).weights) <= 480 * 1024

@@ -23,6 +23,7 @@ REQUIRED_SNR_DB = 90.0
 _ROUNDING_MARGIN_DB = 20.0
 _LEAST_SNR_DB = 60.0
 _SPARE_HOPS = 16
+_TRANSFORMED = {"DFT": (0,), "STFT": (0, 2)}  # the operands that hold real numbers
 
 
 @dataclass(frozen=True)
@@ -89,11 +90,33 @@ def _worst(reference: Values, other: Values, outputs: Mapping[str, Signal]) -> t
     return min(scores)
 
 
+def _with_exact_transforms(source: onnx.ModelProto) -> onnx.ModelProto:
+    """ONNX Runtime's float32 Fourier transforms are good to 90 dB or less where the length is not a power of two."""
+    if not any(node.op_type in _TRANSFORMED for node in source.graph.node):
+        return source
+    model = deepcopy(source)
+    for position, node in reversed(list(enumerate(model.graph.node))):
+        if node.op_type in _TRANSFORMED:
+            result, node.output[0] = node.output[0], f"{node.output[0]}/float64"
+            model.graph.node.insert(
+                position + 1, helper.make_node("CastLike", [node.output[0], node.input[0]], [result])
+            )
+            for index in (index for index in _TRANSFORMED[node.op_type] if any(node.input[index : index + 1])):
+                cast = helper.make_node("Cast", [node.input[index]], [f"{result}/{index}"], to=onnx.TensorProto.DOUBLE)
+                node.input[index] = cast.output[0]
+                model.graph.node.insert(position, cast)
+    return model
+
+
 class _Reference:
     """An offline graph, run on each stream alone."""
 
     def __init__(self, model: onnx.ModelProto, graph: Rewritten, streams: int) -> None:
-        self._session, self._types, self._streams = literal_session(model), graph.graph.types, streams
+        self._session, self._types, self._streams = (
+            literal_session(_with_exact_transforms(model)),
+            graph.graph.types,
+            streams,
+        )
 
     def spread(self, parts: list[Values]) -> Values:
         """The tensors of a few streams, repeated to fill the step graph's."""

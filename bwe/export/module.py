@@ -10,7 +10,8 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr, redirect_stdout
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -18,18 +19,19 @@ import onnx
 
 from bwe.errors import BweError
 from bwe.export.check import snr_db
+from bwe.export.rewrite.opset import widen_indices
 from bwe.graph.editable import OPSET
 from bwe.graph.sessions import literal_session, run_quietly
 
 _REQUIRED_SNR_DB = 60
 _LONGEST_REASON = 300  # characters
 Axes = Sequence[int | None]
+Exported = tuple[onnx.ModelProto, dict[str, int], dict[str, Fraction]]
 
 
-def offline_graph(
-    module: Any, example: Any, hop: int | None, time_axes: Mapping[str, int]
-) -> tuple[onnx.ModelProto, dict[str, int]]:
-    """The graph, whose inputs have the names of `forward`'s parameters, and the time axis of each that has one."""
+def offline_graph(module: Any, example: Any, hop: int | None, time_axes: Mapping[str, int]) -> Exported:
+    """The graph, whose inputs have the names of `forward`'s parameters; the time axis of each that has one; and, if
+    the example's lengths differ in proportion, each one's steps for a step of the first."""
     if not hasattr(module, "named_modules"):
         raise BweError(f"the model must be an ONNX model, a path or a torch.nn.Module, not {type(module).__name__}")
     import torch
@@ -46,9 +48,7 @@ def offline_graph(
             layer.training = training
 
 
-def _export(
-    module: Any, example: Any, hop: int, time_axes: Mapping[str, int]
-) -> tuple[onnx.ModelProto, dict[str, int]]:
+def _export(module: Any, example: Any, hop: int, time_axes: Mapping[str, int]) -> Exported:
     import torch
 
     if example is None:
@@ -59,16 +59,21 @@ def _export(
     failure: Exception | None = None
     for inputs in candidates:
         names = [parameters[index] if index < len(parameters) else f"input_{index}" for index in range(len(inputs))]
-        for axes in _axis_choices(inputs, [time_axes.get(name, time_axes.get("")) for name in names]):
+        choices = _axis_choices(inputs, [time_axes.get(name, time_axes.get("")) for name in names])
+        for axes, extra in itertools.product(choices, (0, 1) if len(inputs) > 1 else (0,)):
             try:
-                longer = _longer(inputs, axes)
+                longer = _longer(inputs, axes, extra)
                 short, expected = (_tensors(module(*arguments)) for arguments in (inputs, longer))
             except Exception as error:  # whatever the module raises on a shape that it does not take
                 failure = failure or error
                 continue
             if any(a.shape != b.shape for a, b in zip(short, expected, strict=True)):
                 graph = _first_faithful(module, inputs, names, axes, longer, expected)
-                return graph, {name: axis for name, axis in zip(names, axes, strict=True) if axis is not None}
+                timed = {name: axis for name, axis in zip(names, axes, strict=True) if axis is not None}
+                grown = [x.shape[a] - y.shape[a] for x, y, a in zip(longer, inputs, axes, strict=True) if a is not None]
+                paces = {name: Fraction(steps, grown[0]) for name, steps in zip(timed, grown, strict=True)}
+                is_whole = all(1 in (pace.numerator, pace.denominator) for pace in paces.values())
+                return graph, timed, paces if is_whole and len(set(grown)) > 1 else {}
     raise BweError(
         "the module does not run on inputs of two lengths; pass example=, a tensor or a tuple of tensors that it "
         f"accepts, and time_axes= if need be{f' ({failure})' if failure else ''}"
@@ -99,11 +104,19 @@ def _axis_choices(inputs: Sequence[Any], given: Axes) -> Iterator[Axes]:
     return itertools.product(*choices)
 
 
-def _longer(inputs: Sequence[Any], axes: Axes) -> list[Any]:
-    """Inputs twice as long, with noise for values, so that an example of zeros hides nothing."""
+def _longer(inputs: Sequence[Any], axes: Axes, extra: int) -> list[Any]:
+    """Inputs twice as long, with noise for values, so that an example of zeros hides nothing.
+
+    All but the longest have `extra` steps that are not doubled, such as the last frame of a centred STFT.
+    """
     import torch
 
-    longer = [x if axis is None else torch.cat([x, x], axis) for x, axis in zip(inputs, axes, strict=True)]
+    most = max((x.shape[axis] for x, axis in zip(inputs, axes, strict=True) if axis is not None), default=0)
+
+    def doubled(x: Any, axis: int) -> Any:
+        return torch.cat([x, x.narrow(axis, 0, x.shape[axis] - extra * (x.shape[axis] < most))], axis)
+
+    longer = [x if axis is None else doubled(x, axis) for x, axis in zip(inputs, axes, strict=True)]
     return [x + torch.rand_like(x) / 4 if x.is_floating_point() else x for x in longer]
 
 
@@ -120,6 +133,8 @@ def _first_faithful(
 ) -> onnx.ModelProto:
     """The older exporter is many times quicker, but can freeze a length into the graph; so it is tried and checked."""
     import torch
+
+    from bwe.export.spectra import SpectraWatch, in_real_numbers
 
     outputs = ["output"] if len(expected) == 1 else [f"output_{index}" for index in range(len(expected))]
     named: dict[str, Any] = {"input_names": names, "output_names": outputs}
@@ -140,12 +155,15 @@ def _first_faithful(
         assert program is not None
         return program.model_proto
 
+    with SpectraWatch() as spectra:
+        module(*inputs)
+    attempts: list[tuple[Callable[[], onnx.ModelProto], bool]] = [(traced, spectra.seen), (exported, spectra.seen)]
     problems = []
-    exporters: list[Callable[[], onnx.ModelProto]] = [traced, exported]
-    for exporter in exporters:
+    for exporter, is_real in attempts + [(exported, False)] * spectra.seen:
         try:
-            with _silenced():
+            with _silenced(), in_real_numbers(module) if is_real else nullcontext():
                 graph = exporter()
+            widen_indices(graph.graph)
             session = literal_session(graph)
             values = {name: x.cpu().numpy() for name, x in zip(names, longer, strict=True)}
             found = run_quietly(session, {value.name: values[value.name] for value in session.get_inputs()})
@@ -157,7 +175,7 @@ def _first_faithful(
             problems.append(_reason(error))
     raise BweError(
         f"PyTorch cannot export this module with a dynamic time axis (with dynamo=False: {problems[0]}; with "
-        f"dynamo=True: {problems[1]})"
+        f"dynamo=True: {problems[-1]})"
     )
 
 

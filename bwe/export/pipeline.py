@@ -84,6 +84,7 @@ def export_stream(
     ):
         if value is not None and not (hasattr(value, "__index__") and 1 <= value <= most):
             raise BweError(f"the {option} must be a whole number from 1 to {most}, not {value!r}")
+    example_paces: Mapping[str, Fraction] = {}
     if isinstance(model, str | Path):
         model, name = read_model(model), name or _file_name(model)
     elif not isinstance(model, onnx.ModelProto):
@@ -92,7 +93,7 @@ def export_stream(
         from bwe.export.module import offline_graph
 
         name = name or type(model).__name__
-        model, time_axes = offline_graph(model, example, hop, time_axes or {})
+        model, time_axes, example_paces = offline_graph(model, example, hop, time_axes or {})
     if is_step_graph(model):
         raise BweError(
             "this graph already has state, so it is a step graph; run it as it is, or export the offline one"
@@ -121,7 +122,7 @@ def export_stream(
         return _adopted(model, caches, wishes, name or "model")
     if fixed or context:
         raise BweError("--fix and --context are for a graph with its own caches; name those with --state IN=OUT")
-    paces = {key: Fraction(int(steps), hop) for key, steps in (input_hops or {}).items()}
+    paces = {key: Fraction(int(steps), hop) for key, steps in (input_hops or {}).items()} or example_paces
     window = attention_window and int(attention_window)
     try:
         step, rewritten, agreement = _checked(model, Options(hop, streams, window, time_axes or {}, paces), optimize)

@@ -13,7 +13,7 @@ import numpy as np
 from bwe.export.rewrite import opset
 from bwe.export.rewrite.errors import HopError, NotStreamableError
 from bwe.export.rewrite.proof import Proof
-from bwe.export.rewrite.trace import Trace
+from bwe.export.rewrite.trace import Offline, Trace
 from bwe.graph.editable import Graph, Node, Operand, Shape
 from bwe.graph.operators import Rules
 
@@ -110,6 +110,7 @@ class Context:
         self.rewritten: list[Node] = []  # the offline nodes whose constants and bounds were read off the trace
         self.longest_cache_hops = 0
         self.windowed: list[tuple[Node, int, int]] = []  # Softmax nodes cut to the window, with their two time axes
+        self.amendments: list[tuple[Offline, str]] = []  # the offline graph after each, and what it assumed
         self.reflections: list[tuple[Node, int, int]] = []  # each with its steps, and its time axis
 
     def apply(self, node: Node) -> list[Value | NotStreamableError]:
@@ -173,7 +174,9 @@ class Context:
         return self.constant(name)
 
     def final_state(self) -> NotStreamableError:
-        return self.refuse("its final state exists only once the input has ended", "Leave that output out of the graph")
+        return self.refuse(
+            "its final state exists only once the input has ended", "Use its output sequence in place of that"
+        )
 
     def integers(self, name: str, default: Sequence[int] = ()) -> list[int]:
         return [int(item) for item in self.constant(name).ravel()] if name else list(default)

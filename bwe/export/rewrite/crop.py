@@ -32,7 +32,9 @@ def cropped(ctx: Context, x: Flow, steps: int) -> Flow:
 def steady(ctx: Context, values: list[int], what: str) -> int:
     """An offset along time, which must be the same at every traced length."""
     if len(set(values)) > 1:
-        raise ctx.refuse(f"{what} depends on the length of the whole input", "Count it from the start")
+        raise ctx.refuse(
+            f"{what} depends on the length of the whole input", "Make that a fixed number of steps from the start"
+        )
     return values[0]
 
 
@@ -68,10 +70,16 @@ def pad(ctx: Context, node: Node) -> Value:
     return keep_edge(x, ctx.result(name, [x], x.steps, x.delay, outer=x.outer))
 
 
-def _fixed_part(ctx: Context) -> NotStreamableError:
+def _fixed_part(ctx: Context, at_the_end: bool) -> NotStreamableError:
+    if at_the_end:
+        return ctx.refuse(
+            "it takes a fixed stretch from the end of the input, which a stream never reaches",
+            "Keep every step; in place of circular padding or a roll, pad in front with zeros or a reflection",
+        )
     return ctx.refuse(
         "it takes a fixed stretch of time, whatever the length of the input",
-        "Slice only to drop steps at either end, and export with a dynamic time axis",
+        "Slice only to drop steps at either end, and pad with zeros, the edge or a reflection. If it is one block of a "
+        "loop, or the example's length, export one call on the whole input, with a dynamic time axis",
     )
 
 
@@ -97,7 +105,7 @@ def slice_(ctx: Context, node: Node) -> Outcome:
         head = ends[0][i] == ends[2][i] and 0 <= ends[0][i] < OPEN_END
         tail = starts[0][i] == starts[2][i] and -OPEN_END < starts[0][i] < 0
         if head or tail or not ctx.trace.time_axes(node.outputs[0]):
-            raise _fixed_part(ctx)
+            raise _fixed_part(ctx, tail or starts[0][i] != starts[2][i])
         if x.outer > 1:
             return _skewed(ctx, node, x, starts[0][i] == 0 and strides[i] == 1)
         lengths = [shape[x.axis] for shape in ctx.trace.shapes[node.inputs[0]]]
@@ -141,7 +149,9 @@ def split(ctx: Context, node: Node) -> Outcome:
         return same_steps(ctx, "Split", [settled(ctx, x) if x.edge else x, sizes[:, 0].tolist()], {"axis": axis})
     starts = sizes.cumsum(axis=0) - sizes
     return [
-        cropped(ctx, x, int(start[0])) if start[0] == start[2] and size[0] != size[2] else _fixed_part(ctx)
+        cropped(ctx, x, int(start[0]))
+        if start[0] == start[2] and size[0] != size[2]
+        else _fixed_part(ctx, start[0] != start[2])
         for start, size in zip(starts, sizes, strict=True)
     ]
 

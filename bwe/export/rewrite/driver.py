@@ -13,13 +13,17 @@ import onnx
 from bwe.contract import Signal
 from bwe.errors import BweError
 from bwe.export.rewrite import opset
+from bwe.export.rewrite.amendments import amended
 from bwe.export.rewrite.context import Context, Flow, Options
-from bwe.export.rewrite.errors import HopError, NotStreamableError
-from bwe.export.rewrite.frames import operands
+from bwe.export.rewrite.draft import Draft
+from bwe.export.rewrite.errors import HopError, NotStreamableError, RateError, UntraceableError
+from bwe.export.rewrite.frames import operands, require_no_chance
 from bwe.export.rewrite.history import filled, settled
 from bwe.export.rewrite.idioms import respelled
+from bwe.export.rewrite.overlap import as_shifted_sums
 from bwe.export.rewrite.probing import trace
 from bwe.export.rewrite.proof import require_known_lengths
+from bwe.export.rewrite.rates import guessed_rates, timings
 from bwe.export.rewrite.reflection import differing_steps, zero_padded
 from bwe.export.rewrite.signals import NO_TIME_AXIS, Input, read_inputs
 from bwe.export.rewrite.trace import Offline
@@ -38,7 +42,7 @@ class Rewritten:
     outputs: dict[str, Signal]
     receptive_steps: int | None  # of the first time input; None if there is a recurrence
     longest_cache_hops: int
-    given: onnx.ModelProto  # the offline graph
+    given: onnx.ModelProto  # the offline graph, with any amendments
     prepared: onnx.ModelProto  # the same, as the rules saw it
     noise: Sequence[Input]  # makes input for them
     unit_hops: int  # they run at two or more times this many hops
@@ -51,18 +55,19 @@ class Rewritten:
 
 def rewrite(model: onnx.ModelProto, options: Options) -> Rewritten:
     prepared = opset.prepare(model)
-    inputs = read_inputs(prepared, options.time_axes)
+    inputs = read_inputs(prepared, options.time_axes, options.paces)
     if same := {spec.name for spec in inputs} & {value.name for value in prepared.graph.output}:
         raise BweError(f"{min(same)!r} is both an input and an output; pass it through an Identity node")
     for spec, value in zip(inputs, prepared.graph.input, strict=True):
         if spec.axis is not None and value.type.tensor_type.shape.dim[spec.axis].dim_value > 0:
             value.type.tensor_type.shape.dim[spec.axis].dim_param = spec.clock
     offline, given = Offline(prepared), opset.as_given(model, prepared)
+    require_no_chance(offline)
     if unknown := options.paces.keys() - {spec.name for spec in inputs if spec.clock}:
         raise BweError(f"the graph has no input {min(unknown)!r} with a time axis, so that cannot be given a hop")
     if options.streams > 1 and any(spec.batch != 0 for spec in inputs):
         raise BweError("several streams need a dynamic batch on axis 0 of every input")
-    result = _rewrite(offline, given, inputs, options)
+    result = _at_any_rates(offline, given, inputs, options)
     if len(result.graph.inputs) == len(inputs) and any(spec.guessed for spec in inputs):
         # With no state at all, the axis taken for time may be the batch, of a time-major graph or a fixed-length one.
         if any(spec.guessed and spec.batch is None for spec in inputs):
@@ -71,6 +76,29 @@ def rewrite(model: onnx.ModelProto, options: Options) -> Rewritten:
         other = _rewrite(offline, given, swapped, options)
         return other if len(other.graph.inputs) > len(inputs) else result
     return result
+
+
+def _at_any_rates(offline: Offline, given: onnx.ModelProto, inputs: Sequence[Input], options: Options) -> Rewritten:
+    """Inputs go at the rates that were given, or that their axes' names suggest, or else at any that work."""
+    first, *others = (spec for spec in inputs if spec.clock)
+    if not others:
+        return _rewrite(offline, given, inputs, options)
+    failures = []
+    for clocked, paces in timings(offline, inputs, options.paces):
+        try:
+            result = _rewrite(offline, given, clocked, replace(options, paces=paces))
+            is_guess = not paces and len({signal.hop for signal in result.inputs.values()} - {0}) == 1
+            return replace(result, notes=(*result.notes, *guessed_rates(offline, inputs))) if is_guess else result
+        except UntraceableError as error:
+            failures.append(error.failure)
+        except RateError as error:
+            failures.append(str(error).rpartition(". ")[0])
+    tried = "the hops given" if options.paces else "any ratio tried"
+    raise BweError(
+        f"the inputs do not keep step at {tried} ({failures[0]}). Give the hop of {first.name!r} with --hop, and how "
+        f"far each other input goes meanwhile with --input-hop {others[0].name}=N (input_hops= in Python). If those "
+        "are right, a length was fixed when the graph was exported; export it again with dynamic time axes."
+    )
 
 
 def _rewrite(offline: Offline, given: onnx.ModelProto, inputs: Sequence[Input], options: Options) -> Rewritten:
@@ -83,7 +111,7 @@ def _rewrite(offline: Offline, given: onnx.ModelProto, inputs: Sequence[Input], 
             f"a hop of {options.hop} would give it part of a step, since the graph's total stride is {least}",
             f"Use a hop that is a multiple of {least}",
         ) from None
-    result = _finish(ctx, given)
+    result = _finish(ctx, ctx.amendments[-1][0].model if ctx.amendments else given)
     return _with_a_start(ctx, result) if ctx.reflections else result
 
 
@@ -177,9 +205,14 @@ def _pace(offline: Offline, name: str, inputs: Sequence[Input], options: Options
 def _walk(offline: Offline, inputs: Sequence[Input], options: Options) -> Context:
     streams = options.streams
     traced = trace(offline, inputs, streams)
-    if plainer := respelled(traced):
+    ctx, draft = Context(traced, options), Draft(offline)
+    if amendment := amended(ctx):
+        ctx = _walk(amendment[0], inputs, options)
+        ctx.amendments.insert(0, amendment)
+        return ctx
+    as_shifted_sums(ctx, draft)
+    if plainer := draft.model() if draft else respelled(traced):
         return _walk(Offline(plainer), inputs, options)
-    ctx = Context(traced, options)
     ctx.node = offline.nodes[-1]
     for spec in traced.inputs:
         shape = spec.shape(spec.hop, streams)
@@ -204,7 +237,7 @@ def _walk(offline: Offline, inputs: Sequence[Input], options: Options) -> Contex
     for node, name, x in _flows(ctx):
         if abs(traced.growth(name, x.axis) / x.shape[x.axis] - 1) > _GROWTH_TOLERANCE:
             reason = "its output does not grow in step with its input"
-            raise NotStreamableError(node, reason, "Make every length a fixed multiple of the input's")
+            raise RateError(node, reason, "Make every length a fixed multiple of the input's")
     ctx.rewritten += needed
     return ctx
 
@@ -223,7 +256,10 @@ def _finish(ctx: Context, given: onnx.ModelProto) -> Rewritten:
         (x,) = operands(ctx, [name])
         if isinstance(x, Flow):
             if x.band or x.outer > 1:
-                raise ctx.refuse(f"the output {name!r} has no plain time axis", "Leave it out of the graph")
+                raise ctx.refuse(
+                    f"the output {name!r} has no plain time axis, since that is paired or merged with another",
+                    "Leave attention weights out of the graph, and transpose time to the front before a reshape",
+                )
             x = settled(ctx, x)
             x = filled(ctx, x, np.zeros((), x.dtype)) if ctx.options.silent_start else x
             signals[name], graph.types[name] = Signal(x.axis, x.steps, x.delay), (x.dtype, x.shape)
@@ -255,4 +291,5 @@ def _finish(ctx: Context, given: onnx.ModelProto) -> Rewritten:
         unit_hops=traced.hops[0] // 2,
         windowed=ctx.windowed,
         flows=_flows(ctx),
+        notes=tuple(note for _, note in ctx.amendments),
     )

@@ -13,6 +13,21 @@ class NotStreamableError(BweError):
         super().__init__(f"cannot stream node {node.name!r} ({node.op}): {reason}. {remedy}.")
 
 
+class RateError(NotStreamableError):
+    """A node whose inputs do not keep step with each other, which other rates of the graph's inputs might cure."""
+
+
+class UntraceableError(BweError):
+    """The offline graph fails at every length tried."""
+
+    def __init__(self, failure: object) -> None:
+        super().__init__(
+            f"the offline graph does not run at any length tried: {failure}. If its length was fixed when it was "
+            "exported, export it again with a dynamic time axis, or give the PyTorch module to bwe.export_stream."
+        )
+        self.failure = failure
+
+
 class HopError(Exception):
     """`node` would see whole steps if the hop were `factor` times longer."""
 

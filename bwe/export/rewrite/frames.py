@@ -6,14 +6,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from bwe.export.rewrite import attention, positions
 from bwe.export.rewrite.context import ANY, Context, Flow, Outcome, Value, rule
+from bwe.export.rewrite.errors import NotStreamableError
 from bwe.export.rewrite.history import aligned
-from bwe.graph.editable import Node, Operand
+from bwe.export.rewrite.trace import Offline
+from bwe.graph.editable import Node, Operand, ancestors
 
 _REDUCTIONS = ("Mean", "Sum", "Max", "Min", "Prod", "L1", "L2", "LogSum", "LogSumExp", "SumSquare")
 # The default of each operator's `axis` attribute.
 _ONE_AXIS = {"LogSoftmax": -1, "Hardmax": -1, "LpNormalization": -1, "TopK": -1, "ArgMax": 0, "ArgMin": 0, "DFT": 1}
+_RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
 _OVER_SPACE = ("InstanceNormalization", "GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")
 
 
@@ -114,9 +119,19 @@ def product(ctx: Context, node: Node) -> Outcome:
     return within_frames(ctx, node)
 
 
-@rule("RandomNormalLike", "RandomUniformLike", "Bernoulli", "Multinomial")
-def random(ctx: Context, node: Node) -> Value:
-    raise ctx.refuse("it draws random numbers, so no export could be checked", "Feed the noise as an input")
+def require_no_chance(offline: Offline) -> None:
+    """Before any trace, in which random numbers would seem to depend on the length."""
+    for node in (offline.nodes[position] for position in ancestors(offline.nodes, offline.outputs)[0]):
+        if node.op in _RANDOM:
+            reason = "it draws random numbers, so no export could be checked"
+            raise NotStreamableError(node, reason, "Feed the noise as an input")
+        if (
+            node.op == "Dropout"
+            and offline.weights.get(node.input(2))
+            and offline.weights.get(node.input(1), np.ones(1))
+        ):
+            reason = "it drops values at random, as in training"
+            raise NotStreamableError(node, reason, "Call eval() before the export, and give dropout training=False")
 
 
 @rule("Scan", "If", "NonZero", "Compress", "Unique", "ReverseSequence")

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from bwe.export.rewrite.context import Context, Flow
+from bwe.export.rewrite.errors import RateError
 from bwe.graph.editable import Shape
 
 _LAST_COUNT = np.iinfo(np.int32).max - 1
@@ -192,7 +193,7 @@ def settled(ctx: Context, x: Flow) -> Flow:
 def aligned(ctx: Context, branches: Sequence[Flow], settle: bool = False) -> list[Flow]:
     """The branches, each held back to the delay of the latest."""
     if len({(x.steps, x.outer) for x in branches}) > 1:
-        raise ctx.refuse("its inputs advance at different rates", "Resample one of them to the other's rate")
+        raise RateError(ctx.node, "its inputs advance at different rates", "Resample one of them to the other's rate")
     delay = max(earliest(x) if settle or x.edge else x.delay for x in branches)
     return [delayed(ctx, x, delay) for x in branches]
 

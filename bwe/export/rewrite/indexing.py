@@ -20,9 +20,40 @@ def _uneven(ctx: Context) -> NotStreamableError:
     return ctx.refuse("it picks time steps that do not advance with the input", "Take every step, or every n-th")
 
 
+def _chosen_by_values(ctx: Context) -> NotStreamableError:
+    return ctx.refuse(
+        "the input's values choose its time steps, however far away", "Unfold a window, and choose in that"
+    )
+
+
+def _unlike_frames(ctx: Context, node: Node) -> NotStreamableError:
+    """For an index along time that `overlap.py` has left."""
+    for name in node.inputs[1:]:
+        if ctx.trace.is_data(name):
+            ctx.value(name)  # an earlier refusal is the cause
+        for axis in ctx.trace.time_axes(name):
+            ctx.growth(name, axis)
+    if ctx.trace.is_data(node.inputs[1]):
+        return _chosen_by_values(ctx)
+    if node.op == "GatherElements":
+        return ctx.refuse("it picks time steps element by element", "Use index_select, unfold or a slice")
+    return ctx.refuse(
+        "it scatters along time, and does not add up evenly spaced frames",
+        "Add frame n at n * hop + arange(size), by scatter_add or index_add; to replace some steps, use Where",
+    )
+
+
 def _index_rows(ctx: Context, name: str) -> tuple[np.ndarray, int]:
     """The first steps of an index tensor, with its time axis moved to the front; and that axis."""
-    if ctx.trace.is_data(name) or len(axes := ctx.trace.time_axes(name)) != 1:
+    if ctx.trace.is_data(name):
+        ctx.value(name)  # an earlier refusal is the cause
+        raise _chosen_by_values(ctx)
+    if not (axes := ctx.trace.time_axes(name)):
+        raise ctx.refuse(
+            "it picks fixed time steps, such as the first or the last, which do not advance with the input",
+            "Keep every step, and pick from the stream's output",
+        )
+    if len(axes) != 1:
         raise _uneven(ctx)
     if (rows := positions.first_steps(ctx, name)) is None:
         course = ctx.proof.course(name)
@@ -84,7 +115,9 @@ def _advance(rows: np.ndarray, period: int, is_time: np.ndarray) -> int | None:
 
 @rule("GatherElements", "ScatterElements")
 def elementwise_index(ctx: Context, node: Node) -> Outcome:
-    if ctx.trace.time_axes(node.inputs[0]):
+    if time := ctx.trace.time_axes(node.inputs[0]):
+        if node.attrs.get("axis", 0) % len(ctx.trace.shapes[node.inputs[0]][0]) in time:
+            raise _unlike_frames(ctx, node)
         (x,) = operands(ctx, node.inputs[:1])
         assert isinstance(x, Flow)
         require_other_axes(ctx, x, [node.attrs.get("axis", 0)])
@@ -101,7 +134,7 @@ def scatter(ctx: Context, node: Node) -> Outcome:
     is_time = np.arange(rows.shape[-1]) == time[0]
     start = int(rows[..., is_time].flat[0])
     if _advance(rows, 1, is_time) != 1 or np.ptp(rows[0][..., is_time]):
-        raise _uneven(ctx)
+        raise _unlike_frames(ctx, node)
     new = ctx.flow(updates) if trace.is_data(updates) else positions.generate(ctx, updates, 0)
     new = padded(ctx, new, start, 0)
     old = ctx.flow(target) if trace.is_data(target) else positions.generate(ctx, target, max(new.delay, 0))

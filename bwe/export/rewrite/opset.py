@@ -19,6 +19,7 @@ from bwe.graph.editable import OPSET, Node, opset_of
 # only types and options to the operators that are left once the newer ones are spelt out.
 _NEWEST_OPSET = 21
 _NEWEST_IR_VERSION = 10
+_WIDE = "/int64_indices"
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,7 @@ def prepare(source: onnx.ModelProto, keep_final_states: bool = False) -> onnx.Mo
     del model.graph.input[:]
     model.graph.input.extend(signals)
     model.ir_version = min(max(model.ir_version, 8), _NEWEST_IR_VERSION)
+    widen_indices(model.graph)
     _name_nodes(model.graph)
     try:
         if model.functions:
@@ -70,10 +72,20 @@ def as_given(source: onnx.ModelProto, prepared: onnx.ModelProto) -> onnx.ModelPr
         return prepared
     model = deepcopy(source)
     model.ir_version = prepared.ir_version
+    widen_indices(model.graph)
     for side in ("input", "output", "value_info"):
         model.graph.ClearField(side)
         getattr(model.graph, side).extend(getattr(prepared.graph, side))
     return model
+
+
+def widen_indices(graph: onnx.GraphProto) -> None:
+    """ScatterND takes only int64 indices, and PyTorch gives the one in an inverse STFT int32."""
+    for position in reversed(range(len(graph.node))):
+        if (node := graph.node[position]).op_type == "ScatterND" and not node.input[1].endswith(_WIDE):
+            cast = helper.make_node("Cast", [node.input[1]], [node.output[0] + _WIDE], to=onnx.TensorProto.INT64)
+            node.input[1] = cast.output[0]
+            graph.node.insert(position, cast)
 
 
 def _spell_out(model: onnx.ModelProto, ops: set[tuple[str, str]]) -> onnx.ModelProto:

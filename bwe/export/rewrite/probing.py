@@ -13,6 +13,7 @@ from dataclasses import replace
 from itertools import accumulate
 
 from bwe.errors import BweError
+from bwe.export.rewrite.errors import UntraceableError
 from bwe.export.rewrite.signals import Input
 from bwe.export.rewrite.trace import Offline, Trace
 from bwe.graph.editable import Node, Shape
@@ -31,7 +32,7 @@ _PRODUCTS = ("Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "GRU", "LSTM",
 
 def trace(offline: Offline, inputs: Sequence[Input], streams: int) -> Trace:
     """Trace at the shortest lengths that the graph accepts."""
-    failure, irregular = None, None
+    failure, furthest, irregular = None, -1, None
     for unit in _units(offline, max(spec.hop for spec in inputs)):
         try:
             found = Trace(offline, inputs, unit, streams)
@@ -41,8 +42,9 @@ def trace(offline: Offline, inputs: Sequence[Input], streams: int) -> Trace:
             runs = zip(*found.shapes.values(), strict=False)
             work = sum(_work(offline, dict(zip(found.shapes, shapes, strict=True))) for shapes in runs)
         except BweError as error:
-            # The first lengths may just be too short, and the last too long for a table.
-            failure = error if failure is None or unit <= _ALWAYS_TRIED_HOPS else failure
+            # Some lengths are just too short, or too long for a table. The run that gets furthest shows the cause.
+            if (position := offline.failed_node(error) or 0) > furthest:
+                failure, furthest = error, position
             work = _work_until_failure(offline, inputs, 2 * unit, streams) if unit > _ALWAYS_TRIED_HOPS else 0
         if work > _MOST_PROBE_WORK and unit > _ALWAYS_TRIED_HOPS:
             break
@@ -57,10 +59,7 @@ def trace(offline: Offline, inputs: Sequence[Input], streams: int) -> Trace:
         spent += works[unit]
         if spent > _MOST_LAST_RESORT_WORK:
             break
-    raise BweError(
-        f"the offline graph does not run at any length tried: {failure}. If its length was fixed when it was "
-        "exported, export it again with a dynamic time axis."
-    )
+    raise UntraceableError(failure)
 
 
 def _work(offline: Offline, shapes: Mapping[str, Shape]) -> float:
@@ -89,18 +88,24 @@ def _work_until_failure(offline: Offline, inputs: Sequence[Input], hops: int, st
     return _NODE_WORK
 
 
-def _strides(nodes: Iterable[Node]) -> list[int]:
-    return [stride for node in nodes if node.op != "ConvTranspose" for stride in node.attrs.get("strides", ())]
+def stride_products(nodes: Iterable[Node], upwards: bool = False) -> list[int]:
+    """1, and the total stride after each layer that lowers the rate, or after each that raises it."""
+    layers = (node for node in nodes if (node.op == "ConvTranspose") == upwards)
+    return list(accumulate((s for node in layers for s in node.attrs.get("strides", ())), operator.mul, initial=1))
+
+
+def written_sizes(offline: Offline) -> set[int]:
+    """1, and the small integers in the graph, such as a Reshape's frame length."""
+    small = (x for x in offline.weights.values() if x.dtype.kind == "i" and x.size <= 8)
+    return {1, *(int(size) for x in small for size in x.flat if 1 < size <= _LONGEST_PERIOD_STEPS)}
 
 
 def _units(offline: Offline, hop: int) -> list[int]:
     """Numbers of hops to try, shortest first: powers of two times whatever else the total stride may hold.
 
-    That is the product of the first few strides, or a small integer in the graph such as a Reshape's frame length.
+    That is the product of the first few strides, or a size that is written in the graph.
     """
-    products = list(accumulate(_strides(offline.nodes), operator.mul, initial=1))
-    small = (x for x in offline.weights.values() if x.dtype.kind == "i" and x.size <= 8)
-    sizes = {1, *(int(size) for x in small for size in x.flat if 1 < size <= _LONGEST_PERIOD_STEPS)}
+    products, sizes = stride_products(offline.nodes), written_sizes(offline)
     factors = {3, 5, 15, *products, *sizes, *(size * products[-1] for size in sizes)}
     lacking = {factor // math.gcd(factor, hop) for factor in factors}
     units = {factor // (factor & -factor) << power for factor in lacking for power in range(20)}
@@ -108,11 +113,13 @@ def _units(offline: Offline, hop: int) -> list[int]:
 
 
 def _last_resorts(nodes: Sequence[Node], inputs: Sequence[Input]) -> Iterator[tuple[Sequence[Input], int]]:
-    """Very few hops, for a graph with a short table; then lengths that are not whole hops, which an unpadded encoder
-    and decoder need for their skip connections to fit."""
+    """Very few hops, for a graph with a short table; then one more step of the slower inputs, as a centred STFT gives;
+    then lengths that are not whole hops, which an unpadded encoder and decoder need for their skip connections."""
     yield inputs, 1
     hop = max(spec.hop for spec in inputs)
-    period = math.lcm(hop, math.prod(_strides(nodes)))
+    if any(spec.clock and spec.hop < hop for spec in inputs):
+        yield [replace(spec, extra=int(spec.hop < hop)) for spec in inputs], 8
+    period = math.lcm(hop, stride_products(nodes)[-1])
     if len({spec.clock for spec in inputs if spec.clock}) == 1 and period <= _LONGEST_PERIOD_STEPS:
         for extra in range(1, period):
             yield [replace(spec, extra=extra) for spec in inputs], 4 * period // hop

@@ -29,14 +29,19 @@ _ROUNDINGS = {
 }
 
 
-def _reach(ctx: Context, node: Node, scale: Fraction) -> tuple[int, int]:
-    """The first and last input steps that the first `scale.numerator` outputs read."""
+def centres(ctx: Context, node: Node) -> tuple[Fraction | int, Fraction | int]:
     mapping = node.attrs.get("coordinate_transformation_mode", "half_pixel")
     if mapping not in _CENTRES or node.attrs.get("antialias"):
         raise ctx.refuse(
             "where it samples depends on the length of the whole input", "Use align_corners=False, without antialiasing"
         )
-    first, last = ((step + _CENTRES[mapping][0]) / scale - _CENTRES[mapping][1] for step in (0, scale.numerator - 1))
+    return _CENTRES[mapping]
+
+
+def _reach(ctx: Context, node: Node, scale: Fraction) -> tuple[int, int]:
+    """The first and last input steps that the first `scale.numerator` outputs read."""
+    ahead, back = centres(ctx, node)
+    first, last = ((step + ahead) / scale - back for step in (0, scale.numerator - 1))
     mode = node.attrs.get("mode", "nearest")
     if mode == "nearest":
         rounded = _ROUNDINGS[node.attrs.get("nearest_mode", "round_prefer_floor")]
@@ -56,26 +61,31 @@ def _require_known_pace(ctx: Context, node: Node) -> None:
         )
 
 
-@rule("Resize")
-def resize(ctx: Context, node: Node) -> Value:
-    x = ctx.flow(node.inputs[0])
+def time_scale(ctx: Context, node: Node, axis: int) -> tuple[Fraction, np.ndarray | None]:
+    """The ratio along time; and the scale of every axis, unless the node is given sizes."""
     inputs, outputs = ctx.trace.shapes[node.inputs[0]], ctx.trace.shapes[node.outputs[0]]
     scales = None
     if node.input(2) and ctx.constant(node.inputs[2]).size:
-        scales = np.ones(x.rank, np.float32)
+        scales = np.ones(len(inputs[0]), np.float32)
         scales[node.attrs.get("axes", slice(None))] = ctx.constant(node.inputs[2])
-        ratios = {Fraction(float(scales[x.axis])).limit_denominator(_LONGEST_PERIOD_STEPS)}
-        if not math.isclose(min(ratios), scales[x.axis], rel_tol=2**-22):
+        ratios = {Fraction(float(scales[axis])).limit_denominator(_LONGEST_PERIOD_STEPS)}
+        if not math.isclose(min(ratios), scales[axis], rel_tol=2**-22):
             raise ctx.refuse(
-                f"its scale of {scales[x.axis]:.8g} would drift away from {min(ratios)}, the nearest simple ratio",
+                f"its scale of {scales[axis]:.8g} would drift away from {min(ratios)}, the nearest simple ratio",
                 "Resize by an exact ratio of small whole numbers",
             )
     else:
         _require_known_pace(ctx, node)
-        ratios = {Fraction(new[x.axis], old[x.axis]) for old, new in zip(inputs, outputs, strict=True)}
+        ratios = {Fraction(new[axis], old[axis]) for old, new in zip(inputs, outputs, strict=True)}
     if len(ratios) > 1:
         raise ctx.refuse("its scale changes with the length of the input", "Resize by a constant factor")
-    scale = ratios.pop()
+    return ratios.pop(), scales
+
+
+@rule("Resize")
+def resize(ctx: Context, node: Node) -> Value:
+    x = ctx.flow(node.inputs[0])
+    scale, scales = time_scale(ctx, node, x.axis)
     up, down, steps = scale.numerator, scale.denominator, ctx.whole(x.steps * scale)
     x = settled(ctx, x) if x.edge else x
     delay, behind = x.delay, 0
@@ -90,7 +100,7 @@ def resize(ctx: Context, node: Node) -> Value:
     mapping = attrs.get("coordinate_transformation_mode", "")
     if mapping == "half_pixel_symmetric" or (mapping == "pytorch_half_pixel" and length == 1):
         attrs["coordinate_transformation_mode"] = "half_pixel"
-    sizes = [length if axis == x.axis else size for axis, size in enumerate(outputs[0])]
+    sizes = [length if axis == x.axis else size for axis, size in enumerate(ctx.trace.shapes[node.outputs[0]][0])]
     target: list[Operand] = ["", sizes] if scales is None else [scales]
     (name,) = ctx.emit("Resize", [x, "", *target], attrs)
     if length != steps * x.outer:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -49,8 +49,11 @@ class Input:
         return np.asarray(rng.integers(0, 2, shape), self.dtype)  # 0 and 1 are valid in any embedding table
 
 
-def read_inputs(model: onnx.ModelProto, time_axes: Mapping[str, int]) -> list[Input]:
-    """Describe the inputs. Time is the dynamic axis that is not the batch, unless `time_axes` says which."""
+def read_inputs(model: onnx.ModelProto, time_axes: Mapping[str, int], paced: Collection[str] = ()) -> list[Input]:
+    """Describe the inputs. Time is the dynamic axis that is not the batch, unless `time_axes` says which.
+
+    The inputs in `paced` were given hops of their own, so they and the first have time, whatever its name.
+    """
     declared = {value.name: _dynamic_axes(value) for value in model.graph.input}
     if "" in time_axes:
         time_axes = dict.fromkeys(declared, time_axes[""]) | {name: axis for name, axis in time_axes.items() if name}
@@ -63,7 +66,7 @@ def read_inputs(model: onnx.ModelProto, time_axes: Mapping[str, int]) -> list[In
     time_axes = {name: given % ranks[name] for name, given in time_axes.items()}
     batches = {name: _batch_axis(axes, time_axes.get(name)) for name, axes in declared.items() if len(axes) > 1}
     batch_labels = {declared[name][axis] for name, axis in batches.items() if axis is not None}
-    inputs = []
+    inputs: list[Input] = []
     for value in model.graph.input:
         name, dynamic, tensor = value.name, declared[value.name], value.type.tensor_type
         dims = tuple(1 if axis in dynamic else dim.dim_value for axis, dim in enumerate(tensor.shape.dim))
@@ -71,7 +74,9 @@ def read_inputs(model: onnx.ModelProto, time_axes: Mapping[str, int]) -> list[In
         if len(dynamic) == 1:
             ((only, label),) = dynamic.items()
             leading = only == 0 and (axis is not None or bool(batches)) and not _TIME_NAME.fullmatch(label)
-            if only != axis and (label in batch_labels or _BATCH_NAME.fullmatch(label) or leading):
+            is_first = bool(paced) and not inputs and label not in batch_labels and label.lower() == "n"
+            is_time = only == axis or (axis is None and (name in paced or is_first))
+            if not is_time and (label in batch_labels or _names_a_batch(dynamic, only) or leading):
                 batch = only
         if axis is None:
             others = [other for other in dynamic if other != batch]
@@ -110,8 +115,15 @@ def _dynamic_axes(value: onnx.ValueInfoProto) -> dict[int, str]:
     }
 
 
+def _names_a_batch(dynamic: dict[int, str], axis: int) -> bool:
+    """N also counts samples or frames, so it is the batch only in front, or behind an axis that is named as time."""
+    if dynamic[axis].lower() == "n":
+        return axis == 0 or any(map(_TIME_NAME.fullmatch, dynamic.values()))
+    return bool(_BATCH_NAME.fullmatch(dynamic[axis]))
+
+
 def _batch_axis(dynamic: dict[int, str], time: int | None) -> int | None:
     candidates = [axis for axis in dynamic if axis != time]
-    named = [axis for axis in candidates if _BATCH_NAME.fullmatch(dynamic[axis])]
+    named = [axis for axis in candidates if _names_a_batch(dynamic, axis)]
     unnamed = [axis for axis in candidates if not _TIME_NAME.fullmatch(dynamic[axis])]
     return (named or unnamed or candidates)[0]

@@ -145,6 +145,12 @@ def gather(proof: Proof, node: Node, given: Course) -> Course:
     size = proof.sample([], [source]).shapes(source)[:, axis]
     if size[0] != size[1] and count_time_axes(proof, indices) == 2:
         return _by_distance(proof, node, given)
+    ramp = proof.trace.offline.producers.get(source)
+    if size[0] != size[1] and ramp and ramp.op == "Range" and count_time_axes(proof, indices):
+        # Frames of a ramp, as in `arange(length).unfold(...)`, are a straight line in their indices.
+        require(not given.curve and not proof.drifts(ramp.inputs[2]))
+        sample = proof.sample([indices])
+        return replace(given | sample.ruler.crossings(sample.values(indices), ZERO, node), drifts=EVERYWHERE)
     if size[0] != size[1]:  # the first or the last few steps
         require(proof.is_fixed(indices) and not drifts)
         sample = proof.sample([indices], [source])

@@ -9,12 +9,14 @@ import sys
 from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
+PAGES = {"outside": "own-models.md", "size": "c.md", "arm": "c.md"}  # of the sections that are not in performance.md
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help="default: all")
     parser.add_argument("--bbwe", help="as for benchmarks.paced")
+    parser.add_argument("--bbwe-arm", help="the same program, cross-built for benchmarks.arm")
     parser.add_argument("--graphs", nargs="+", help="as for benchmarks.outside, which runs only with them")
     args = parser.parse_args()
     bbwe = ["--bbwe", args.bbwe] if args.bbwe else []
@@ -24,6 +26,9 @@ def main() -> None:
         "fullband-whole": (["benchmarks.whole", "fullband", "--seconds", "120"], {}),
         "paced": (["benchmarks.paced", *bbwe], {}),
         "calls": (["benchmarks.calls"], {}),
+        "batch": (["benchmarks.batch"], {}),
+        "size": (["benchmarks.footprint"], {}),
+        "arm": (["benchmarks.arm", *(["--bbwe", args.bbwe_arm] if args.bbwe_arm else [])], {}),
         "hop": (["benchmarks.hop"], {}),
         "avx2": (["benchmarks.hop", "--peers", "onnxruntime", "openvino", "int8", "--narrow"], avx2),
         "whole": (["benchmarks.whole"], {}),
@@ -40,7 +45,7 @@ def main() -> None:
         tables = subprocess.check_output([sys.executable, "-m", *command], env=os.environ | environment, text=True)
         print(tables, flush=True)
         start, end = f"<!-- {name} -->\n", f"<!-- /{name} -->"
-        page = DOCS / ("own-models.md" if name == "outside" else "performance.md")
+        page = DOCS / PAGES.get(name, "performance.md")
         before, rest = page.read_text("utf-8").split(start)
         page.write_text(before + start + tables + end + rest.split(end)[1], "utf-8")
 

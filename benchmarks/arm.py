@@ -9,24 +9,49 @@ import argparse
 import subprocess
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 import onnx
 
-from benchmarks.footprint import arm_bytes, print_compiler, qemu, usual_graph
+from benchmarks.footprint import ARM_ROOT, arm_bytes, print_compiler, qemu
 from benchmarks.timing import print_table, speech
 from bwe.contract import Contract
 from bwe.data.codecs.base import to_pcm16
+from bwe.export.pipeline import step_graph
 from bwe.runtime.route import ends
 from bwe.store import sources
 
-CORES = {"Cortex-A53": "cortex-a53", "Cortex-A76": "cortex-a76"}  # without dot products, and with them
+CORES = {"Cortex-A53": "cortex-a53", "Cortex-A76": "cortex-a76"}
+_FEATURES = {"cortex-a53": "fp asimd", "cortex-a76": "fp asimd asimddp"}
 _LENGTHS_SECONDS = 0.02, 0.06
+# Each in the precision that is its default on Arm.
+_MODELS = [(sources.DEFAULT, "fp32", {"input_rate": rate, "output_rate": 48000}) for rate in (8000, 16000)]
+_MODELS += [(sources.WIDEBAND, "int8", {}), (sources.NARROW[8000], "int8", {})]
 
 # The command that processes so many seconds of speech, with its files in a folder.
 Command = Callable[[float, Path], Sequence[object]]
+
+
+@contextmanager
+def _system(cpu: str) -> Iterator[Path]:
+    """A root with that processor's /proc/cpuinfo, where Opus looks for dot products. QEMU 7 would show the host's."""
+    with tempfile.TemporaryDirectory() as folder:
+        root = Path(folder)
+        (root / "lib").symlink_to(ARM_ROOT / "lib")
+        (root / "proc").mkdir()
+        (root / "proc" / "cpuinfo").write_text(f"Features\t: {_FEATURES[cpu]}\n")
+        yield root
+
+
+@contextmanager
+def _logged(command: Sequence[object]) -> Iterator[Iterable[bytes]]:
+    with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE) as process:
+        yield process.stderr or ()
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, process.args)
 
 
 def instructions(command: Sequence[object], cpu: str) -> int:
@@ -34,16 +59,13 @@ def instructions(command: Sequence[object], cpu: str) -> int:
     sizes: dict[bytes, int] = {}
     runs: Counter[bytes] = Counter()
     listed = 0
-    logged = [*qemu(cpu), "-d", "in_asm,exec,nochain", *map(str, command)]
-    with subprocess.Popen(logged, stderr=subprocess.PIPE) as process:
-        for line in process.stderr or ():
+    with _system(cpu) as root, _logged([*qemu(cpu, root), "-d", "in_asm,exec,nochain", *command]) as log:
+        for line in log:
             listed += line.startswith(b"0x")
             if line.startswith(b"Trace"):
                 runs[line] += 1
                 if listed:
                     sizes[line], listed = listed, 0
-    if process.returncode:
-        raise subprocess.CalledProcessError(process.returncode, logged)
     return sum(sizes[block] * count for block, count in runs.items())
 
 
@@ -78,17 +100,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bbwe", type=Path, help="the bwe_demo program of Opus 1.6, cross-built for aarch64")
     args = parser.parse_args()
-    paths = [(sources.DEFAULT, {"input_rate": rate, "output_rate": 48000}) for rate in (8000, 16000)]
     rows = []
-    for name, rates in (*paths, (sources.WIDEBAND, {}), (sources.NARROW[8000], {})):
-        graph = usual_graph(name, **rates)
+    for name, precision, rates in _MODELS:
+        graph = step_graph(name, precision, **rates)
         contract = Contract.of(graph)
         kilohertz = " to ".join(f"{(signal.rate or 0) / 1000:g}" for signal in ends(contract))
         with tempfile.TemporaryDirectory() as project:
             sizes = arm_bytes(graph, Path(project))
             counts = _millions(partial(example, graph, Path(project)))
         kibibytes = (f"{sizes[part] / 1024:,.0f}" for part in ("Weights", "RAM a stream"))
-        rows.append([f"`{name}`, {contract.precision.upper()}, {kilohertz} kHz", *counts, *kibibytes])
+        rows.append([f"`{name}`, {precision.upper()}, {kilohertz} kHz", *counts, *kibibytes])
     if args.bbwe:
         rows.append(["Opus BBWE, 16 to 48 kHz", *_millions(partial(bbwe, args.bbwe.absolute())), "-", "-"])
     print_compiler()

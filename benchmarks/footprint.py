@@ -20,16 +20,19 @@ from bwe.export.pipeline import step_graph
 from bwe.store import sources
 from bwe.targets.c import write_project
 
+ARM_ROOT = Path("/usr/aarch64-linux-gnu")
 _HOPS = 4
+_MODELS = [(sources.DEFAULT, "fp32"), (sources.DEFAULT, "int8"), (sources.WIDEBAND, "int8"), (sources.ENCODER, "fp32")]
+_MODELS += [(sources.NARROW[8000], "int8")]
 
 
 def run(*command: object) -> str:
     return subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True).stdout
 
 
-def qemu(cpu: str) -> list[str]:
+def qemu(cpu: str, root: Path = ARM_ROOT) -> list[str]:
     """The command that runs an aarch64 program as that processor would."""
-    return ["qemu-aarch64", "-cpu", cpu, "-L", "/usr/aarch64-linux-gnu"]
+    return ["qemu-aarch64", "-cpu", cpu, "-L", str(root)]
 
 
 def _build(directory: Path, *options: str) -> Path:
@@ -66,27 +69,18 @@ def avx2_instructions(graph: onnx.ModelProto, directory: Path) -> int:
     return int(re.findall(r"^totals: (\d+)", text, re.MULTILINE)[0]) // calls
 
 
-def usual_graph(name: str, **rates: int) -> onnx.ModelProto:
-    """A bundled model in the precision that the native backend runs by default."""
-    source = sources.find(name)
-    assert source is not None
-    return step_graph(name, source.precision, **rates)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    default = [sources.DEFAULT, sources.WIDEBAND, sources.ENCODER, sources.NARROW[8000]]
-    parser.add_argument("models", nargs="*", default=default, help="as for bwe-export")
-    parser.add_argument("--precision", help="default: the native backend's")
+    parser.add_argument("models", nargs="*", help="as for bwe-export")
+    parser.add_argument("--precision", default="fp32", help="of those models")
     args = parser.parse_args()
     rows = []
-    for model in args.models:
-        usual = not args.precision and model in sources.BUNDLED
-        graph = usual_graph(model) if usual else step_graph(model, args.precision or "fp32")
+    for model, precision in [(model, args.precision) for model in args.models] or _MODELS:
+        graph = step_graph(model, precision)
         with tempfile.TemporaryDirectory() as scratch:
             sizes = arm_bytes(graph, Path(scratch, "arm"))
             count = avx2_instructions(graph, Path(scratch, "avx2"))
-        label = f"`{model}`, {Contract.of(graph).precision.upper()}"
+        label = f"`{model}`, {precision.upper()}"
         rows.append([label, *(f"{size / 1024:,.1f}" for size in sizes.values()), f"{count:,}"])
     print_compiler()
     print_table(["Model", *(f"{name}, KiB" for name in sizes), "AVX2 instructions a hop"], rows)

@@ -52,6 +52,12 @@ class Batch:
         self._outputs = {
             name: session.outputs[name].reshape(size, *_row(port.buffer)) for name, port in ports.outputs.items()
         }
+        # A step of plain float audio for every slot takes a short path, as the checks cost several slots' hops.
+        self._all, self._main = np.ones(size, bool), self._inputs[ports.main.name]
+        timed = [port for port in ports.inputs.values() if port.axis is not None]
+        short = len(timed) == 1 and self._main.dtype == np.float32 and not ports.main.range
+        self._short_type = (self._main.shape, self._main.dtype) if short else None
+        self._safe_energy = ports.main.safe_energy
 
     def hop_types(self) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
         """The shape and type that `step` takes for each input."""
@@ -64,26 +70,36 @@ class Batch:
         the way in and zero on the way out.
         """
         start = perf_counter_ns()
-        mask = np.ones(self.size, bool) if active is None else np.asarray(active)
+        mask = self._all if active is None else np.asarray(active)
         if mask.shape != (self.size,) or mask.dtype != bool:
             raise BweError(f"active must be {self.size} booleans, not {mask.dtype} {list(mask.shape)}")
-        given = self._ports.by_name(hops, side_info)
+        whole = active is None or mask.all()
+        if (
+            whole
+            and side_info is None
+            and type(hops) is np.ndarray
+            and (hops.shape, hops.dtype) == self._short_type
+            and np.vdot(hops, hops) < self._safe_energy  # false for NaN and infinity too
+        ):
+            self._main[...] = hops
+        else:
+            self._take(self._ports.by_name(hops, side_info), slice(None) if whole else mask)
+        self._advance(mask)
+        outputs = {name: array.copy() if whole else _only(array, mask) for name, array in self._outputs.items()}
+        self.stats.record(perf_counter_ns() - start)
+        return unwrap(outputs)
+
+    def _take(self, given: dict[str, Any], slots: slice | np.ndarray) -> None:
+        """Check these slots' rows of every input, and only then store them."""
         self._ports.require_all(given)
-        rows, whole = {}, mask.all()
-        chosen = slice(None) if whole else mask  # a slice copies nothing
+        rows = {}
         for name, value in given.items():
             array, shape = as_array(value, name), self._inputs[name].shape
             if shape not in (array.shape, (*array.shape, 1)):
                 raise BweError(f"{name} has shape {list(array.shape)}, not {list(shape)}")
-            rows[name] = self._ports.inputs[name].convert(array.reshape(shape)[chosen])
+            rows[name] = self._ports.inputs[name].convert(array.reshape(shape)[slots])
         for name, array in rows.items():
-            self._inputs[name][chosen] = array
-        self._advance(mask)
-        outputs = {name: array.copy() for name, array in self._outputs.items()}
-        for array in () if whole else outputs.values():
-            array[~mask] = 0
-        self.stats.record(perf_counter_ns() - start)
-        return unwrap(outputs)
+            self._inputs[name][slots] = array
 
     def reset(self, slot: int | None = None) -> None:
         """Return one slot, or all of them, to the initial state."""
@@ -96,6 +112,12 @@ class Batch:
 
     def _close(self) -> None:
         self._advance = refuse_closed
+
+
+def _only(rows: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    result = np.zeros(rows.shape, rows.dtype)
+    result[mask] = rows[mask]
+    return result
 
 
 def _row(buffer: np.ndarray) -> tuple[int, ...]:

@@ -78,6 +78,11 @@ def _aligned_zeros(size: int) -> np.ndarray:
     return block[-block.ctypes.data % _ALIGNMENT :][:size]
 
 
+def _address(array: np.ndarray) -> ctypes.c_void_p:
+    """It keeps the array alive."""
+    return array.ctypes.data_as(ctypes.c_void_p)
+
+
 class _Compiled:
     """A folder that the generator filled."""
 
@@ -94,9 +99,9 @@ class _Compiled:
             raise NativeUnavailableError(f"cannot load the compiled model in {directory}: {error}") from error
 
     def function(self, name: str, *parameters: type) -> Callable[..., None]:
-        """With the weights as its first argument, which it keeps alive."""
+        """With the weights as its first argument."""
         call = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *parameters)((name, self.library))
-        return functools.partial(call, self.weights.ctypes.data_as(ctypes.c_void_p))
+        return functools.partial(call, _address(self.weights))
 
 
 class NativeBackend(_Compiled):
@@ -184,19 +189,28 @@ class NativeSlots:
         arrays = (memory, *self.inputs.values(), *self.outputs.values())
         rows = [[array.ctypes.data + slot * array.strides[0] for array in arrays] for slot in range(size)]
         self._pointers = np.array(rows, np.uintp)
+        self._pattern = b""
+        self._calls: list[Callable[[], None]] = []
         self._step_each = backend.function("bwe_step_each", pointer, count, count)
         self._tile_streams = tile.description["streams"] if tile else size + 1
         if tile:
-            scratch = _aligned_zeros(tile.description["scratch_bytes"]).ctypes.data_as(pointer)
+            scratch = _address(_aligned_zeros(tile.description["scratch_bytes"]))
             self._step_tiles = functools.partial(tile.function("bwe_step_tiles", pointer, pointer, count), scratch)
 
     def step_slots(self, active: np.ndarray) -> None:
-        pointers = self._pointers[active]
+        if (pattern := active.tobytes()) != self._pattern:  # calls come and go far less often than hops
+            self._calls, self._pattern = self._calls_for(self._pointers[active]), pattern
+        for call in self._calls:
+            call()
+
+    def _calls_for(self, pointers: np.ndarray) -> list[Callable[[], None]]:
         tiles, rest = divmod(len(pointers), self._tile_streams)
+        calls: list[Callable[[], None]] = []
         if tiles:
-            self._step_tiles(pointers.ctypes.data, tiles)
+            calls.append(functools.partial(self._step_tiles, _address(pointers), tiles))
         if rest:
-            self._step_each(pointers[-rest:].ctypes.data, rest, pointers.shape[1])
+            calls.append(functools.partial(self._step_each, _address(pointers[-rest:]), rest, pointers.shape[1]))
+        return calls
 
     def reset_slot(self, slot: int) -> None:
         self._states[slot] = 0

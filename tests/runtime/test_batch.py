@@ -27,6 +27,8 @@ def test_refusals_leave_every_slot_alone():
     for call, message in [
         (lambda: batch.step(hops[:1]), r"not \[2, 80\]"),
         (lambda: batch.step(hops * [[1], [np.nan]]), "NaN"),
+        (lambda: batch.step(hops * np.float32([[1], [np.inf]])), "infinity"),
+        (lambda: batch.step(hops * np.float32(1e9)), "beyond the limit"),
         (lambda: batch.step(hops, [0, 1, 1]), "2 booleans"),
         (lambda: batch.reset(2), "slots 0 to 1"),
         (lambda: running().batch(0), "from 1 to 1024"),

@@ -34,7 +34,10 @@ class SignalBuffer:
 
 @dataclass(frozen=True)
 class Program:
+    """`states` says, by input name, where each state lies."""
+
     kernels: list[Kernel]
+    states: dict[str, View]
     inputs: list[SignalBuffer]
     outputs: list[SignalBuffer]
 
@@ -53,6 +56,7 @@ class _Lowering:
         self.graph, self.target = graph, target
         self.tensors: dict[str, Tensor] = {}
         self.states: dict[str, Tensor] = {}  # by input name; rings are not here, since they need no update
+        self.rings: dict[str, View] = {}
         self.uses = Counter([*graph.outputs, *(name for node in graph.nodes for name in set(node.inputs))])
 
     def run(self) -> Program:
@@ -71,7 +75,8 @@ class _Lowering:
         for signal in outputs:
             result = self.tensors[signal.name]
             Tensor.of(signal.buffer, signal.shape, result.kind).assign(result)
-        return Program(self.finish([signal.buffer for signal in outputs]), inputs, outputs)
+        states = {name: state.view for name, state in self.states.items()} | self.rings
+        return Program(self.finish([signal.buffer for signal in outputs]), states, inputs, outputs)
 
     def signals(self, names: list[str]) -> list[SignalBuffer]:
         types = ((name, *self.graph.types[name]) for name in names if not is_state(name))
@@ -125,6 +130,7 @@ class _Lowering:
         ring = Buffer(2 * turn, dtype, Role.STATE, ring=(node.hops, new.size * dtype.itemsize))
         strides = dense_strides(shape, _time_outermost(new, node.axis))
         window = Tensor(shape, Expr("load", old.kind, view=View(ring, turn - old.size, strides)))
+        self.rings[node.inputs[0]] = window.view
         newest = window.slice(node.axis, node.length, node.step)
         newest.place(new)
         window.slice(node.axis, node.length - node.hops * node.step, node.step).assign(newest)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 
 from bwe.targets.c.expression import Buffer, Role, View
-from bwe.targets.c.lower import SignalBuffer
+from bwe.targets.c.lower import Program, SignalBuffer
 
 ALIGNMENT = 64
 _COUNTER_BYTES = 4
@@ -76,6 +77,19 @@ class Memory:
             return f"(const void *)(w + {offset})"
         turn = f" + (size_t)TURN({self.periods.index(root.ring[0])}) * {root.ring[1]}" if root.ring else ""
         return f"(void *)({base} + {offset}{turn})"
+
+    def for_program(self, old: Program, new: Program) -> Memory | None:
+        """The same places for the states and signals of another lowering of the graph, if it lays them out alike."""
+
+        def layouts(program: Program) -> dict[str, object]:
+            return {name: (x.offset, x.strides, x.buffer.dtype, x.buffer.ring) for name, x in program.states.items()}
+
+        if layouts(old) != layouts(new):
+            return None
+        moved, renamed = copy.copy(self), {x.buffer: new.states[name].buffer for name, x in old.states.items()}
+        moved.offsets = {renamed.get(buffer, buffer): offset for buffer, offset in self.offsets.items()}
+        moved.signals = {signal.buffer: index for index, signal in enumerate(new.inputs + new.outputs)}
+        return moved
 
     def turns(self) -> list[str]:
         """The statements that move every ring on by a hop."""

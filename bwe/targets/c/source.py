@@ -13,7 +13,7 @@ from bwe.runtime.native import UnsupportedOperatorError
 from bwe.targets.c.emit import function_text
 from bwe.targets.c.lower import Program, SignalBuffer, lower
 from bwe.targets.c.memory import Memory, lives_of
-from bwe.targets.c.schedule import Nest, schedule
+from bwe.targets.c.schedule import schedule
 from bwe.targets.c.target import CPUS, Target
 
 TEMPLATES = Path(__file__).with_name("templates")
@@ -56,7 +56,7 @@ def generate(model: onnx.ModelProto, target: Target) -> GeneratedC:
     nests = [nest for kernel in program.kernels for nest in schedule(kernel, target)]
     memory = Memory(lives_of(nest.accesses for nest in nests), program.inputs + program.outputs)
     unit = Unit(target)
-    calls = [unit.call(nest, map(memory.address, nest.accesses)) for nest in nests]
+    calls = [unit.call(function_text(nest), map(memory.address, nest.accesses)) for nest in nests]
     parameters = {"w": "const unsigned char *", "m": "unsigned char *", "io": "void *const *"}
     return GeneratedC(unit.text("run_hop", parameters, calls + memory.turns()), graph, target, program, memory)
 
@@ -72,8 +72,7 @@ class Unit:
         """Only some Arm processors have a dot-product instruction, so one library holds such a kernel both ways."""
         return self.target == CPUS["neon"] and _SIGNED_DOT in function
 
-    def call(self, nest: Nest, addresses: Iterable[str]) -> str:
-        function = function_text(nest)
+    def call(self, function: str, addresses: Iterable[str]) -> str:
         name = self._names.setdefault(function, f"kernel{len(self._names)}")
         return f"{f'CHOSEN({name})' if self._has_two_forms(function) else name}({', '.join(addresses)});"
 

@@ -17,6 +17,7 @@ class Target:
     flags: tuple[str, ...] = ()  # what a CMake project adds to enable the instructions
     words_from: int | None = None  # the uses of each 8-bit weight that repay widening it for 16-bit dot products
     rounded: bool = False  # for one layer: its weights were rounded to 8 bits, so its input needs no more than 16
+    interleaved: bool = False  # streams fill the vectors, so no axis of a layer has to
 
     @property
     def words(self) -> bool:

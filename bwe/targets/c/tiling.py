@@ -13,8 +13,10 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from bwe.runtime.native import SMALLEST_TILE
-from bwe.targets.c.expression import QUAD, Buffer, Expr, Kernel, Role, View
+from bwe.targets.c.expression import PAIR, QUAD, Buffer, Expr, Kernel, Role, View
 from bwe.targets.c.layout import dense_strides
 from bwe.targets.c.lower import Program
 from bwe.targets.c.memory import Memory, aligned
@@ -23,6 +25,7 @@ from bwe.targets.c.target import Target
 _L2_BYTES = 1 << 19  # the cache that an interleaved tile must not outgrow, on most x86 and Arm cores
 _LARGE_WEIGHTS = 4096  # bytes; smaller ones stay in the L1 cache from one stream to the next
 _FEW_USES = 4  # of a weight in one stream's hop; from there on, that stream alone fills a register tile
+_MOST_BLOCKS = 8  # of one operand, that are worth a prefetch each
 _LARGEST_TILE = 16  # streams; those left over run alone, so a larger tile would waste what it gains
 
 
@@ -39,6 +42,20 @@ class InTurn:
 
     kernel: Kernel
 
+    def blocks(self) -> list[tuple[View, int]]:
+        """The start and the bytes of each unbroken stretch of state that it uses, if those are few."""
+        blocks = []
+        for view in (x for x in (self.kernel.out, *self.kernel.expr.views()) if x.buffer.root()[0].role is Role.STATE):
+            starts, count = [view.offset + _span(view, self.kernel)[0]], 1
+            for stride, size in sorted(zip(map(abs, view.strides), _extents(self.kernel), strict=False)):
+                if stride <= count:
+                    count += stride * (size - 1)
+                elif len(starts) <= _MOST_BLOCKS:
+                    starts = [start + step * stride for start in starts for step in range(size)]
+            if len(starts) <= _MOST_BLOCKS:
+                blocks += [(View(view.buffer, start, ()), count * view.buffer.dtype.itemsize) for start in starts]
+        return blocks
+
 
 @dataclass(frozen=True)
 class Move:
@@ -50,7 +67,15 @@ class Move:
     inwards: bool
 
 
-Step = Together | InTurn | Move
+@dataclass(frozen=True)
+class Pack:
+    """Interleaved `codes` as interleaved `quads`, in which each stream has the four bytes that a dot product takes."""
+
+    codes: View
+    quads: View
+
+
+Step = Together | InTurn | Move | Pack
 
 
 def is_own(view: View) -> bool:
@@ -58,17 +83,24 @@ def is_own(view: View) -> bool:
     return view.buffer.root()[0].role in (Role.STATE, Role.SIGNAL)
 
 
+def interleaved_streams(program: Program, memory: Memory, target: Target) -> int | None:
+    """How many streams to interleave, if that suits. A dot product that reads a state needs that stream's layout."""
+    if any(x.buffer.dtype == QUAD and is_own(x) for kernel in program.kernels for x in kernel.expr.views()):
+        return None
+    # With two vectors of streams, a product loads a weight for every two multiply-adds, which keeps them busy.
+    sizes = (count for count in (2 * target.lanes, target.lanes) if SMALLEST_TILE <= count <= _LARGEST_TILE)
+    return next((count for count in sizes if count * memory.size <= _L2_BYTES), None)
+
+
 class Tile:
     """`steps` advance so many `streams`. `pitch` is the bytes between two streams' parts of a scratch buffer."""
 
-    def __init__(self, program: Program, memory: Memory, target: Target) -> None:
-        # With two vectors of streams, a product loads a weight for every two multiply-adds, which keeps them busy.
-        sizes = [count for count in (2 * target.lanes, target.lanes) if SMALLEST_TILE <= count <= _LARGEST_TILE]
-        fitting = [count for count in sizes if count * memory.size <= _L2_BYTES and _can_interleave(program)]
-        self.interleaved, self.streams = bool(fitting), max(fitting, default=SMALLEST_TILE)
+    def __init__(self, program: Program, streams: int, interleaved: bool) -> None:
+        self.interleaved, self.streams = interleaved, streams
         self.steps: list[Step] = []
         self.pitch: dict[Buffer, int] = {}
         self._buffers: dict[Buffer, Buffer] = {}
+        self._quads: dict[Buffer, Buffer] = {}  # by one stream's codes
         for kernel in program.kernels:
             self._add(kernel)
 
@@ -129,11 +161,25 @@ class Tile:
 
     def _view(self, view: View, together: bool) -> View:
         step = 0
-        if view.buffer.root()[0].role is Role.SCRATCH:
-            buffer, scale = self._buffer(view.buffer), self.streams if self.interleaved else 1
+        if self.interleaved and view.buffer.dtype == PAIR:
+            view = replace(view, buffer=_widened(view.buffer))
+        elif view.buffer.root()[0].role is Role.SCRATCH:
+            packed = self.interleaved and view.buffer.dtype == QUAD
+            buffer = self._packed(view.buffer) if packed else self._buffer(view.buffer)
+            scale = self.streams if self.interleaved else 1
             view = View(buffer, view.offset * scale, tuple(stride * scale for stride in view.strides))
             step = self.pitch[buffer.root()[0]] // buffer.dtype.itemsize
         return replace(view, strides=(step, *view.strides)) if together else view
+
+    def _packed(self, quads: Buffer) -> Buffer:
+        """The tile's counterpart of one stream's codes, read in fours. It is filled just before its first use."""
+        assert quads.home is not None
+        codes = quads.home[0]
+        if codes not in self._quads:
+            self._quads[codes] = packed = Buffer(quads.size * self.streams, QUAD)
+            self.pitch[packed] = QUAD.itemsize
+            self.steps.append(Pack(View(self._buffer(codes), 0, ()), View(packed, 0, ())))
+        return self._quads[codes]
 
     def _buffer(self, buffer: Buffer) -> Buffer:
         """The tile's counterpart of one stream's scratch buffer."""
@@ -147,10 +193,10 @@ class Tile:
         return self._buffers[buffer]
 
 
-def _can_interleave(program: Program) -> bool:
-    """Dot products read bytes in fours, which must then be neighbours."""
-    reductions = (kernel.expr.reduction() for kernel in program.kernels)
-    return not any(reduction and reduction.op == "reduce_dot" for reduction in reductions)
+def _widened(pairs: Buffer) -> Buffer:
+    """Weights in the 16 bits that they are multiplied in, since a load that fills every lane cannot also widen."""
+    assert pairs.data is not None
+    return Buffer.holding(pairs.data.view(np.int8).astype(np.int16).view(QUAD))
 
 
 def _extents(kernel: Kernel) -> tuple[int, ...]:

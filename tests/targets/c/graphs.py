@@ -151,7 +151,7 @@ def speech_like(name="model"):
     return b.model(name, rate=16000)
 
 
-def quantized(name="model"):
+def quantized(name="model", past=11):
     """8-bit layers with large weights that a hop uses once, around a ring that one of them writes, and a GRU."""
     b = Builder()
 
@@ -162,8 +162,8 @@ def quantized(name="model"):
         return b.MatMul(x, b.DequantizeLinear(codes, np.float32(1 / 512), zero))
 
     x = dense(dense(b.input(1, 1, 80, name="audio"), 80, 128), 128, 64)
-    window, hidden = b.history(x, (1, 11, 64), 1), b.state(1, 1, 64)
-    x = b.Add(b.ReduceMean(b.Mul(window, b.weights(12, 64)), axes=[1]), x)
+    window, hidden = b.history(x, (1, past, 64), 1), b.state(1, 1, 64)
+    x = b.Add(b.ReduceMean(b.Mul(window, b.weights(past + 1, 1)), axes=[1]), x)
     _, last = b.GRU(
         x, b.weights(1, 192, 64) * 8, b.weights(1, 192, 64) * 8, None, None, hidden, hidden_size=64, outputs=2
     )

@@ -16,6 +16,11 @@ from tests.speech import speech
 from tests.targets.c.graphs import Builder, assert_close, quantized, random_hops, speech_like
 
 
+def with_history():
+    """A ring too large for the streams to be interleaved, which the products before it fetch."""
+    return quantized(past=400)
+
+
 def with_controls():
     """Tables read by a signal's and by a constant's indices, narrow and wide states, and counts that no vector fits."""
     b = Builder()
@@ -30,7 +35,7 @@ def with_controls():
     return b.model()
 
 
-GRAPHS = {"interleaved": speech_like, "controls": with_controls, "side by side": quantized}
+GRAPHS = {"interleaved": speech_like, "controls": with_controls, "8 bits": quantized, "side by side": with_history}
 
 
 def check_slots(slots, sessions, model, hops=24, decibels=100):
@@ -91,8 +96,9 @@ def test_a_slot_with_nan_spoils_no_other(case):
 
 @pytest.mark.parametrize("cpu", CPUS)
 def test_both_layouts_are_tested_and_no_tile_is_smaller_than_the_backend_expects(cpu):
-    small, large = (generate_tile(generate(make(), CPUS[cpu])) for make in (with_controls, quantized))
+    small, large = (generate_tile(generate(make(), CPUS[cpu])) for make in (with_controls, with_history))
     assert "MOVE(interleave" in small.text and "MOVE(interleave" not in large.text
+    assert "enqueue(QUEUE" in large.text
     assert min(small.streams, large.streams) >= SMALLEST_TILE
 
 

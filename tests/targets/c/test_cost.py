@@ -2,27 +2,40 @@
 
 import platform
 import shutil
+from functools import partial
 
 import pytest
 
-from benchmarks.footprint import avx2_instructions
+from benchmarks.arm import example, instructions_a_second
+from benchmarks.footprint import arm_bytes, avx2_instructions
 from bwe.export.pipeline import step_graph
+from bwe.store import sources
 from bwe.targets.c import CPUS
 from bwe.targets.c.source import generate
 
 # Instructions a hop with AVX2, then KiB of weights and of a stream's memory.
 LIMITS = {
-    "ubgan_blind": (1_000_000, 710, 145),
-    "ubgan_guided_encoder": (84_000, 245, 12),
-    "streamwsr_8k": (2_850_000, 15_400, 3_430),
+    ("fullband", "int8"): (147_000, 480, 26),  # the default model's weights fit the second cache
+    ("ubgan_blind", "int8"): (950_000, 570, 145),
+    ("fullband", "fp32"): (175_000, 720, 26),
+    ("ubgan_blind", "fp32"): (1_000_000, 710, 145),
+    ("ubgan_guided_encoder", "fp32"): (84_000, 245, 12),
+    ("streamwsr_8k", "fp32"): (2_850_000, 15_400, 3_430),
+    ("streamwsr_8k", "int8"): (1_700_000, 8_000, 3_430),
 }
+QUICK = list(LIMITS)[:2]
 
 
 @pytest.fixture(
-    scope="module", params=["ubgan_blind", *(pytest.param(n, marks=pytest.mark.full) for n in list(LIMITS)[1:])]
+    scope="module",
+    params=[pytest.param(key, id=" ".join(key), marks=[] if key in QUICK else pytest.mark.full) for key in LIMITS],
 )
 def case(request):
-    return step_graph(request.param), *LIMITS[request.param]
+    return step_graph(*request.param), *LIMITS[request.param]
+
+
+def test_every_default_precision_has_limits():
+    assert {(name, sources.find(name).precision) for name, _ in LIMITS} <= LIMITS.keys()
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("valgrind"), reason="needs valgrind on x86-64")
@@ -38,5 +51,17 @@ def test_bytes_that_a_hop_can_touch(case):
     assert source.memory.size <= memory_kib * 1024
 
 
-def test_the_default_model_fits_the_second_cache():
-    assert len(generate(step_graph("fullband", "int8"), CPUS["avx2"]).weights) <= 480 * 1024
+def test_a_telephone_call_fits_a_small_arm_core(tmp_path):
+    graph = step_graph("fullband", input_rate=8000, output_rate=48000)
+    sizes = arm_bytes(graph, tmp_path)
+    assert sizes["Weights"] <= 1024 * 1024 and sizes["RAM a stream"] <= 64 * 1024
+    assert 10e6 < instructions_a_second(partial(example, graph, tmp_path), "cortex-a53") <= 38e6
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("name", "a53", "a76"), [("ubgan_blind", 89e6, 64e6), ("streamwsr_8k", 710e6, 323e6)])
+def test_arm_instructions_a_second_in_int8(name, a53, a76, tmp_path):
+    graph = step_graph(name, "int8")
+    arm_bytes(graph, tmp_path)
+    for cpu, limit in (("cortex-a53", a53), ("cortex-a76", a76)):
+        assert limit / 4 < instructions_a_second(partial(example, graph, tmp_path), cpu) <= limit

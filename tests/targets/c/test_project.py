@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -131,7 +132,12 @@ int main(void) {
         (quantized, "aarch64-linux-gnu-gcc"),
         *(
             pytest.param(*pair, marks=pytest.mark.full)
-            for pair in [(speech_like, "aarch64-linux-gnu-gcc"), (speech_like, "clang"), (quantized, "gcc")]
+            for pair in [
+                (speech_like, "aarch64-linux-gnu-gcc"),
+                (speech_like, "clang"),
+                (quantized, "gcc"),
+                (partial(quantized, past=400), "clang"),
+            ]
         ),
     ],
 )

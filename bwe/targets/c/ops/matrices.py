@@ -15,6 +15,7 @@ _BLOCK = 8  # outputs that share their list of inputs, unless vectors are wider
 _INDEXED_COST = 3  # dense multiply-adds that take as long as one that must first read an index
 _KERNEL_STEPS = 24  # of a sum, that take as long as starting another kernel
 _LEAST_SIDE = 64  # of a matrix whose factors can save half the work
+_LEAST_INTERLEAVED_SIDE = 24  # the same, where a factor's sides need not fill vectors
 _LONGEST_PERIOD = 64  # enough for a transform of 4,096 points
 _TRIALS = 4  # of the cheapest periods that pass a first look, since each costs an SVD
 _ROUNDING = 2e-7  # a few units in FP32's last place, against the largest entry
@@ -34,11 +35,11 @@ def structured_product(x: Tensor, weights: Tensor, summed: int, target: Target) 
         result = concat([_sparse_product(rows, positions, entries) for positions, entries in groups], 1)
     elif target.rounded and (grid := _on_grid(matrix)):
         result = _rounded_product(x.reshape(-1, depth), *grid, target)
-    elif min(matrix.shape) < _LEAST_SIDE:
+    elif min(matrix.shape) < (_LEAST_INTERLEAVED_SIDE if target.interleaved else _LEAST_SIDE):
         return None
-    elif transform := Fourier.find(matrix, target.lanes):
+    elif transform := Fourier.find(matrix, 1 if target.interleaved else target.lanes):
         result = transform(x.reshape(-1, depth).stored())
-    elif factors := _butterflies(matrix, block):
+    elif factors := _butterflies(matrix, 1 if target.interleaved else block):
         result = _two_stages(x.reshape(-1, depth), *factors)
     else:
         return None
@@ -130,7 +131,7 @@ def _butterflies(matrix: np.ndarray, block: int) -> tuple[np.ndarray, np.ndarray
     longest = [min(side // 4, _LONGEST_PERIOD) for side in matrix.shape]
     p, q = np.mgrid[2 : longest[0] + 1, 2 : longest[1] + 1].reshape(2, -1)
     cost = 2 * (q + -q % block) * (height + -height % p + p * -(-width // q))
-    hopeful = np.flatnonzero(2 * cost <= matrix.size)
+    hopeful = np.flatnonzero(3 * cost <= 2 * matrix.size if block == 1 else 2 * cost <= matrix.size)
     for shift in range(
         4
     ):  # nearly every pair of periods fails on nine entries near the middle, where a window is large

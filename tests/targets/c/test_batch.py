@@ -13,6 +13,7 @@ from bwe.targets.c.batch import generate_tile
 from bwe.targets.c.source import generate
 from bwe.targets.c.target import Target
 from tests.speech import speech
+from tests.targets.c import test_operators, test_state
 from tests.targets.c.graphs import Builder, assert_close, quantized, random_hops, speech_like
 
 
@@ -79,6 +80,18 @@ def case(request, tmp_path_factory):
 def test_each_slot_equals_its_stream_alone(case):
     model, backend = case
     check_slots(backend.slots(70), [backend.session() for _ in range(70)], model)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("streams", [8, None], ids=["interleaved", "side by side"])
+@pytest.mark.parametrize("cases", [test_state.CASES, test_operators.CASES], ids=["states", "operators"])
+def test_every_case_of_the_generator_in_both_layouts(cases, streams, tmp_path, monkeypatch):
+    monkeypatch.setattr("bwe.targets.c.batch.interleaved_streams", lambda *_: streams)
+    builder = Builder()
+    for name, case in cases.items():
+        builder.output(case(builder), name)
+    backend = compiled(model := builder.model(), tmp_path)
+    check_slots(backend.slots(20), [backend.session() for _ in range(20)], model, decibels=90)
 
 
 def test_a_slot_with_nan_spoils_no_other(case):

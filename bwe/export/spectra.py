@@ -9,7 +9,9 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import wraps
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -19,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 # These only move or add up elements, so they act on each part alone.
 _LINEAR = """
     __getitem__ cat chunk clone concat contiguous cumsum detach expand flatten flip mean movedim narrow neg pad permute
-    repeat reshape split squeeze stack sum swapaxes transpose unbind unflatten unfold unsqueeze view
+    repeat reshape split squeeze stack sum swapaxes transpose unbind unflatten unfold unsqueeze view zeros_like
 """
 
 
@@ -44,8 +46,16 @@ class Complex:
             raise AttributeError(name)
         return lambda *args, **kwargs: _call(name, self, *args, **kwargs)
 
+    def istft(self: Any, *args: Any, **kwargs: Any) -> Tensor:
+        return torch.istft(self, *args, **kwargs)
+
     def __getitem__(self, index: Any) -> Complex:
         return Complex(self.real[index], self.imag[index])
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        value, real, imag = _complex(value), self.real.clone(), self.imag.clone()
+        real[index], imag[index] = value.real, value.imag
+        self.real, self.imag = real, imag
 
     def __neg__(self) -> Complex:
         return Complex(-self.real, -self.imag)
@@ -87,6 +97,16 @@ def _lifted(value: Any) -> Any:
     return Complex(value.real, value.imag) if is_complex else value
 
 
+def _complex(value: Any) -> Complex:
+    value = _lifted(value)
+    return value if isinstance(value, Complex) else Complex(value, 0 * value)
+
+
+def _where(condition: Tensor, chosen: Any, other: Any) -> Complex:
+    chosen, other = _complex(chosen), _complex(other)
+    return Complex(torch.where(condition, chosen.real, other.real), torch.where(condition, chosen.imag, other.imag))
+
+
 def _polar(size: Any, angle: Tensor) -> Complex:
     return Complex(size * torch.cos(angle), size * torch.sin(angle))
 
@@ -103,14 +123,16 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": lambda a, b: Complex.__add__(*_complex_first(a, b)),
     "angle": _angle,
     "conj": lambda x: Complex(x.real, -x.imag),
-    "div": lambda a, b: (a if isinstance(a := _lifted(a), Complex) else Complex(a, 0 * a)) / b,
+    "div": lambda a, b: _complex(a) / b,
     "exp": lambda x: _polar(torch.exp(x.real), x.imag),
     "imag": lambda x: x.imag,
     "is_complex": lambda x: True,
+    "masked_fill": lambda x, mask, value: _where(mask, value, x),
     "mul": lambda a, b: Complex.__mul__(*_complex_first(a, b)),
     "real": lambda x: x.real,
     "sub": lambda a, b: _call("add", a, -_lifted(b)),
     "view_as_real": lambda x: torch.stack([x.real, x.imag], -1),
+    "where": _where,
 }
 _OPERATORS = {"__mul__": "mul", "__rmul__": "mul", "__add__": "add", "__radd__": "add", "__sub__": "sub"}
 
@@ -199,6 +221,7 @@ def _index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha:
 
 _STAND_INS: Mapping[Any, Callable[..., Any]] = {
     torch.stft: _stft,
+    Tensor.stft: _stft,
     torch.index_add: _index_add,
     Tensor.index_add: _index_add,
     Tensor.index_add_: lambda target, *args, **kwargs: target.copy_(_index_add(target, *args, **kwargs)),
@@ -225,15 +248,14 @@ class _RealSpectra(TorchFunctionMode):
 @contextmanager
 def in_real_numbers(module: torch.nn.Module) -> Iterator[None]:
     """The mode covers only the module's own calls, and not the exporter's."""
-    mode = _RealSpectra()
+    forward = module.forward
 
-    def enter(*_: Any) -> None:
-        mode.__enter__()
+    @wraps(forward)
+    def in_mode(*args: Any, **kwargs: Any) -> Any:
+        with _RealSpectra():
+            return forward(*args, **kwargs)
 
-    def leave(*_: Any) -> None:
-        mode.__exit__(None, None, None)
-
-    with module.register_forward_pre_hook(enter), module.register_forward_hook(leave, always_call=True):
+    with patch.object(module, "forward", in_mode):
         yield
 
 

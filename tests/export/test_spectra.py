@@ -10,6 +10,12 @@ from tests.speech import snr_db
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
+
+def low_passed(spectra):
+    spectra[:, 9:] = 0
+    return spectra
+
+
 MASKS = {
     "real": lambda x, mask: mask * x,
     "polar": lambda x, mask: torch.polar(x.abs() * mask, x.angle()),
@@ -18,6 +24,7 @@ MASKS = {
     "parts": lambda x, mask: (x.real * mask + 1j * x.imag) - x / 3,
     "pairs": lambda x, mask: torch.view_as_complex((torch.view_as_real(x) * mask[..., None]).contiguous()),
     "bands": lambda x, mask: torch.cat([x[:, :5], (x * mask).mT.permute(0, 2, 1)[:, 5:]], 1),
+    "gate": lambda x, mask: low_passed(torch.where(mask > 0.5, x, 0.1 * x)),
     "newer exporter": lambda x, mask: (1j * x.mT * mask.mT).mT,
 }
 
@@ -61,6 +68,7 @@ def full(*values):
         full("phase", {"n_fft": 63, "hop_length": 20}),
         full("parts", {"n_fft": 32, "hop_length": 16, "window": None, "onesided": False}),
         full("newer exporter", {"n_fft": 32, "keeps_length": True}),
+        full("gate", {"n_fft": 32}),
         full("pairs", {"n_fft": 960, "hop_length": 480}),
         full("real", {"n_fft": 1200, "window": torch.blackman_window}),
     ],
@@ -89,6 +97,15 @@ def test_a_file_from_the_newer_exporter(keeps_length):
     module = Enhancer("real", keeps_length=keeps_length, n_fft=64).eval()
     program = torch.onnx.export(module, (torch.randn(1, 640),), dynamic_shapes=[{1: torch.export.Dim.AUTO}])
     assert_like(module, bwe.export_stream(program.model_proto))
+
+
+@pytest.mark.full
+def test_an_operator_with_no_stand_in_goes_to_the_newer_exporter_and_leaves_pytorch_as_it_was():
+    module = Enhancer("real", n_fft=32)
+    module.mask = lambda x, mask: (x * mask).roll(1, 1)
+    assert_like(module, bwe.export_stream(module, example=torch.randn(1, 320)))
+    assert isinstance(torch.stft(torch.randn(64), 32, return_complex=True), torch.Tensor)
+    assert "forward" not in vars(module)
 
 
 class IndexAdd(nn.Module):

@@ -22,7 +22,6 @@ _CHAINS = 8  # independent sums that hide a multiply-add's latency on two pipes
 _LATENCY_CYCLES = 4  # of a multiply-add, on recent x86 and Arm cores
 _L1_BYTES = 32768  # the smallest data cache among them
 _L2_BYTES_A_CYCLE = 12  # an estimate of what the next cache sustains, well under its peak of 32 or 64
-_NEST_CYCLES = 30  # each nest is a call, and code that has left the instruction cache since the last hop
 _NARROW_FROM = 256  # elements; in FP16 a smaller constant saves under eight cache lines, and still has to be widened
 
 
@@ -214,7 +213,7 @@ class _Planner:
         else:
             finish = moves(0) + _LATENCY_CYCLES * bool(nest.inner)
         tiles = math.prod(loop.size for loop in nest.outer)
-        return tiles * (steps * step + finish) + _NEST_CYCLES + operations / 2 + results
+        return tiles * (steps * step + finish) + self.target.nest_cycles + operations / 2 + results
 
 
 def _tile_sizes(total: int, most: int) -> list[int]:

@@ -16,6 +16,7 @@ class Target:
     dot: str | None = None  # has 8-bit dot products, whose first operand is "signed" or "unsigned"
     flags: tuple[str, ...] = ()  # what a CMake project adds to enable the instructions
     words_from: int | None = None  # the uses of each 8-bit weight that repay widening it for 16-bit dot products
+    nest_cycles: int = 30  # charged for each loop nest: a call, and code that has left the cache since the last hop
     rounded: bool = False  # for one layer: its weights were rounded to 8 bits, so its input needs no more than 16
     interleaved: bool = False  # streams fill the vectors, so no axis of a layer has to
 
@@ -39,7 +40,7 @@ class Target:
 
 CPUS = {
     "neon": Target(4, 32, True, "signed"),
-    "avx2": Target(8, 16, True, "signed", ("-march=x86-64-v3",), words_from=2),
+    "avx2": Target(8, 16, True, "signed", ("-march=x86-64-v3",), words_from=2, nest_cycles=150),
     "avx512": Target(16, 32, True, "unsigned", ("-march=x86-64-v4", "-mavx512vnni")),
 }
 # An engine maps values to x86's 16 registers and keeps some for itself: 12 ran fastest in V8, of 10 to 16.

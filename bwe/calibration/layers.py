@@ -45,22 +45,25 @@ class Matrix:
     name: str
     size: int
     norm: float
+    multiply_adds: int
     axes: tuple[int, ...]
     carried: bool = False
 
 
 def find_matrices(graph: Graph) -> list[Matrix]:
     """The weights of the larger layers and recurrences, unless they are mostly zeros, which cost nothing already."""
-    results, matrices = {layer.result for layer in find_layers(graph)}, {}
+    work, matrices = {layer.result: layer.multiply_adds for layer in find_layers(graph)}, {}
     for node in graph.nodes:
         recurrent = node.op in ("GRU", "LSTM", "RNN")
-        for slot in (1, 2) if recurrent else (1,) if node.outputs[0] in results else ():
+        for slot in (1, 2) if recurrent else (1,) if node.outputs[0] in work else ():
             constant = node.inputs[slot]
             weights = graph.constants.get(constant, np.zeros(0))
             if weights.dtype == np.float32 and FEWEST_ROUNDED <= weights.size < 2 * np.count_nonzero(weights):
                 name = (node.name or constant) + (" (state)" if slot == 2 else "")
                 axes = (2,) if recurrent else _summed_axes(node, weights)
-                matrices[constant] = Matrix(constant, name, weights.size, _norm(weights), axes)
+                steps = math.prod(graph.shape(node.inputs[0])[:2])
+                multiply_adds = steps * weights.size if recurrent else work[node.outputs[0]]
+                matrices[constant] = Matrix(constant, name, weights.size, _norm(weights), multiply_adds, axes)
     return list(matrices.values())
 
 

@@ -67,13 +67,10 @@ def calibrate(
         alone |= {x: snr_db(quick, [x]) for x in (matrix, replace(matrix, carried=True))}
         matrices.append(max(matrix, replace(matrix, carried=True), key=alone.__getitem__))
 
-    # Least added noise for each weight or multiply-add first; then the longest run that, together, meets the target.
-    roundable = [matrix for matrix in matrices if alone[matrix] >= target_db + ROUNDING_MARGIN_DB]
-    bearable = [layer for layer in layers if alone[layer] >= target_db]
-    ranked: list[Layer | Matrix] = [
-        *sorted(roundable, key=lambda matrix: 10 ** (-alone[matrix] / 10) / matrix.size),
-        *sorted(bearable, key=lambda layer: 10 ** (-alone[layer] / 10) / layer.multiply_adds),
-    ]
+    # Least added noise for each multiply-add first; then the longest run of them that, together, meets the target.
+    bearable: list[Layer | Matrix] = [layer for layer in layers if alone[layer] >= target_db]
+    bearable += [matrix for matrix in matrices if alone[matrix] >= target_db + ROUNDING_MARGIN_DB]
+    ranked = sorted(bearable, key=lambda x: 10 ** (-alone[x] / 10) / x.multiply_adds)
     with progress("layers together", "trial", total=len(ranked).bit_length()) as trials:
         thorough = Reference.of(model, spread(CHECK_CLIPS) | extremes)
 

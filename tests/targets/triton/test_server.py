@@ -152,7 +152,7 @@ def test_the_manuals_client_gives_the_whole_signal(server, tmp_path):
     soundfile.write(tmp_path / "call48k.wav", audio, 48000, "FLOAT")
     code = code.replace("127.0.0.1:8001", server.address) + "np.save('wide.npy', wide)"
     subprocess.run([triton_server.PYTHON, "-c", code], cwd=tmp_path, check=True, env=os.environ | {"no_proxy": "*"})
-    expected = bwe.load("fullband").extend(audio, added_db=-3)
+    expected = bwe.load("fullband", precision="fp32").extend(audio, added_db=-3)
     assert_allclose(np.load(tmp_path / "wide.npy"), expected, atol=2e-5)
 
 

@@ -94,6 +94,14 @@ def test_every_case_of_the_generator_in_both_layouts(cases, streams, tmp_path, m
     check_slots(backend.slots(20), [backend.session() for _ in range(20)], model, decibels=90)
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("graph", [quantized, with_history])
+def test_tiles_tuned_for_avx512_on_this_processor(graph, tmp_path, monkeypatch):
+    monkeypatch.setattr("bwe.targets.c.library.native_target", lambda: CPUS["avx512"])
+    backend = compiled(graph(), tmp_path)
+    check_slots(backend.slots(40), [backend.session() for _ in range(40)], graph())
+
+
 def test_a_slot_with_nan_spoils_no_other(case):
     model, backend = case
     clean, spoilt = backend.slots(32), backend.slots(32)

@@ -20,6 +20,7 @@ KEPT_DB = 47  # The SNR of the given band past which `kept` soon asks for no mor
 WHOLE_WEIGHT = 8  # Of crops that lack nothing, such as music, where no other loss asks for anything to be added.
 BASS_TOP_HZ = 345
 PAUSE_DB = 15  # Under the input.
+PAUSE_BASS_WEIGHT = 0.15  # More takes the bass from soft speech too.
 FORGETTING_HOPS = 16
 MASKED_DB = 50  # Under the input's whole power, where a band's level stops mattering.
 RIPPLE_DB = 0.8  # How far the carrier moves an auditory band's level.
@@ -82,13 +83,18 @@ def overshoot(pair: Expectation) -> Tensor:
 
 
 def edge_level(pair: Expectation) -> Tensor:
-    """Each crop's power around its cut-off, where losses on logarithms settle for a dip. So a dip costs double."""
+    """The power around each crop's cut-off, where losses on logarithms settle for a dip. So a dip costs treble.
+
+    Each of the louder frames counts against what belongs above the cut-off, or a few fricatives would hide the vowels.
+    """
     cut_hz = pair.batch.kept_khz.repeat_interleave(2, 1) * (1000 / KEPT_SHARE)
-    near = (torch.from_numpy(BANDS_HZ).to(cut_hz) / cut_hz - 1.02).abs() < 0.05
-    weight = pair.known * near * pair.relative_level.repeat_interleave(2, 1)
+    place = torch.from_numpy(BANDS_HZ).to(cut_hz) / cut_hz
+    total = (pair.batch.log_total.exp() * pair.relative_level).repeat_interleave(2, 1)
+    above = (pair.wanted * pair.known * (place > 1)).sum(2, keepdim=True) + 1e-9
+    weight = pair.known * ((place - 1).abs() < 0.04) * (total >= total.median(1, keepdim=True).values) / above
     output, wanted = ((cells * weight).sum((1, 2)) + 1e-12 for cells in (pair.output, pair.wanted))
     error = (output / wanted).log()
-    return (error.abs() + (-error).relu()).mean()
+    return (error.abs() + 2 * (-error).relu()).mean()
 
 
 def band_structure(pair: Expectation) -> Tensor:
@@ -117,19 +123,22 @@ def kept(pair: Expectation) -> Tensor:
 
 
 def pauses(pair: Expectation) -> Tensor:
-    """By how much each crop's quietest hops gain more than `PAUSE_DB` allows.
+    """By how much each crop's quietest hops gain more than `PAUSE_DB` allows, above the given band and below it.
 
-    They are those of the target, since a fricative is as quiet as a pause once its band is gone.
+    They are those of the target, since a fricative or a nasal is as quiet as a pause once its band is gone.
     """
-    total = (pair.batch.log_total.exp() * pair.relative_level).mT
-    missing = ((pair.wanted - pair.given) * pair.known) @ torch.from_numpy(BAND_SHARES).to(total)
-    whole = total + F.avg_pool1d(missing[:, None], 2) * pair.relative_level.mT
+    batch, level = pair.batch, pair.relative_level.mT
+    total = batch.log_total.exp().mT * level
+    lost_upper = ((pair.wanted - pair.given) * pair.known) @ torch.from_numpy(BAND_SHARES).to(total)
+    lost_bass = (batch.wanted_bass - batch.given_bass).square().mean(2)
+    whole = total + (F.avg_pool1d(lost_upper[:, None], 2) + lost_bass[:, None]) * level
     around = F.avg_pool1d(whole, 9, 1, 4, count_include_pad=False)
-    quiet = (around <= around.quantile(0.2, 2, keepdim=True)) & (around < around.amax(2, keepdim=True) / 100)
+    quiet = (around <= around.quantile(0.25, 2, keepdim=True)) & (around < around.amax(2, keepdim=True) / 200)
     upper = pair.gains.unflatten(1, (-1, 2)).mean(2) @ _responses()[2][-1].to(total.device)
-    added = upper[:, None] * pair.relative_level.mT + F.avg_pool1d(pair.bass.square(), BASS_STEPS)
+    added = torch.cat([upper[:, None] * level, F.avg_pool1d(pair.bass.square(), BASS_STEPS)], dim=1)
     added, total = ((power * quiet).sum(2) for power in (added, total))
-    return (((added + 1e-14) / (total + 1e-12)).log() + PAUSE_DB / 4.34).relu().mean()
+    excess = (((added + 1e-14) / (total + 1e-12)).log() + PAUSE_DB / 4.34).relu()
+    return (excess[:, 0] + PAUSE_BASS_WEIGHT * excess[:, 1]).mean()
 
 
 def bass(pair: Expectation) -> Tensor:

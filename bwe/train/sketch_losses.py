@@ -20,7 +20,7 @@ KEPT_DB = 47  # The SNR of the given band past which `kept` soon asks for no mor
 WHOLE_WEIGHT = 8  # Of crops that lack nothing, such as music, where no other loss asks for anything to be added.
 BASS_TOP_HZ = 345
 PAUSE_DB = 15  # Under the input.
-PAUSE_BASS_WEIGHT = 0.15  # More takes the bass from soft speech too.
+BREATH_WEIGHT = 8  # Of the upper band in a telephone line's pauses, where a breath is much like a fricative.
 FORGETTING_HOPS = 16
 MASKED_DB = 50  # Under the input's whole power, where a band's level stops mattering.
 RIPPLE_DB = 0.8  # How far the carrier moves an auditory band's level.
@@ -138,7 +138,8 @@ def pauses(pair: Expectation) -> Tensor:
     added = torch.cat([upper[:, None] * level, F.avg_pool1d(pair.bass.square(), BASS_STEPS)], dim=1)
     added, total = ((power * quiet).sum(2) for power in (added, total))
     excess = (((added + 1e-14) / (total + 1e-12)).log() + PAUSE_DB / 4.34).relu()
-    return (excess[:, 0] + PAUSE_BASS_WEIGHT * excess[:, 1]).mean()
+    upper_weight = 1 + (BREATH_WEIGHT - 1) * batch.lacks_bass.mean((1, 2))
+    return (upper_weight * excess[:, 0] + excess[:, 1]).mean()
 
 
 def bass(pair: Expectation) -> Tensor:

@@ -104,7 +104,8 @@ def test_a_name_reaches_the_files_the_contract_and_the_symbols(theirs, tmp_path)
 def test_names_with_no_ascii_letters_get_c_folders_of_their_own(theirs, tmp_path):
     for gain, name in enumerate(["模型.onnx", "модель.onnx"], 2):
         assert main([*save_scaled(name, gain), "--target", "c"]) == 0
-    assert len(list(tmp_path.glob("out/bwe_model_*/include/*.h"))) == 2
+    folders = [include.parent for include in tmp_path.glob("out/bwe_model_*/include")]
+    assert len(folders) == 2 and all((folder / "include" / f"{folder.name}.h").is_file() for folder in folders)
 
 
 @pytest.mark.parametrize(

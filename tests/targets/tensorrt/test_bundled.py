@@ -7,7 +7,7 @@ import pytest
 
 from bwe.calibration.conversion import PRECISIONS, convert
 from bwe.calibration.feeds import Feeder
-from bwe.calibration.layers import find_layers
+from bwe.calibration.layers import find_layers, find_matrices
 from bwe.calibration.record import bundled_for
 from bwe.calibration.streaming import Reference
 from bwe.contract import Contract
@@ -85,7 +85,9 @@ def test_the_bundled_calibration_is_for_these_weights_and_covers_enough(name):
         weights = sum(array.size for array in graph.constants.values() if array.dtype.kind == "f")
         assert sum(layer.size for layer in int8) >= 0.8 * weights
     elif name == "fullband":  # its other products are filters, whose range INT8 cannot hold
-        assert sum(x.size for x in (*int8, *calibration.rounded)) >= 150_000 and min(int8.values()) > 0
+        assert sum(layer.size for layer in int8) >= 9_000 and min(int8.values()) > 0
+        in_8_bits = {(x.size, x.norm) for x in (*int8, *calibration.rounds(find_matrices(graph)))}
+        assert sum(size for size, _ in in_8_bits) >= 200_000
     elif not name.endswith("encoder"):
         kernels = {n.outputs[0]: graph.constants[n.inputs[1]].shape[2:] for n in graph.nodes if n.op == "Conv"}
         pointwise = [layer for layer in layers if math.prod(kernels.get(layer.result, ())) == 1]

@@ -14,7 +14,7 @@ from bwe.errors import BweError, check_version
 from bwe.store.files import replacing
 from bwe.store.sources import BUNDLE
 
-VERSION = 1
+VERSION = 2  # version 1 has no `rounded`
 SUFFIX = ".calibration.json"
 
 log = logging.getLogger(__name__)

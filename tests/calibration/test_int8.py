@@ -89,7 +89,7 @@ def test_ranges_that_ruin_the_output_fail_the_export(calibration, file):
         (lambda text: text[:-20], "damaged"),
         (lambda text: "[]", "damaged"),
         (lambda text: text.replace('"limit": ', '"limit": -'), "damaged"),
-        (lambda text: json.dumps(json.loads(text) | {"version": 2}), "upgrade"),
+        (lambda text: json.dumps(json.loads(text) | {"version": 3}), "upgrade"),
     ],
 )
 def test_a_damaged_or_newer_file_is_refused(file, spoil, reason):

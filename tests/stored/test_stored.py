@@ -81,6 +81,13 @@ def test_a_calibration_gives_the_same_int8_graph(tmp_path):
         assert snr_db(EXPECTED["int8"], model.extend(EXPECTED["audio"])) > 80
 
 
+@pytest.mark.parametrize(("name", "rounded"), [("small.calibration.json", 0), ("rounded.calibration.json", 6)])
+def test_a_calibration_keeps_every_field_and_is_saved_at_the_second_version(name, rounded, tmp_path):
+    Calibration.load(STORED / name).save(tmp_path / name)
+    old, new = (json.loads((place / name).read_text()) for place in (STORED, tmp_path))
+    assert new == {"rounded": [], **old, "version": 2} and len(new["rounded"]) == rounded
+
+
 def test_side_information_has_every_code_and_fits_its_checkpoint():
     codes = SideInfo.read(STORED / "call.side").codes_for(open_checkpoint(STORED / "guided.safetensors").weights)
     assert codes.tolist() == [7 * hop % 16 for hop in range(101)]

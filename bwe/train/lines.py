@@ -10,13 +10,14 @@ from numpy.random import Generator
 from scipy import signal
 
 from bwe.audio import TELEPHONE_HZ
+from bwe.audio.resampling import Resampler
 from bwe.data.narrowing import TELEPHONE, check_line, through_line
 from bwe.errors import BweError
 from bwe.train import augment
 
 FULL, ANY = "full", "any"
 LOWEST_CUT_HZ, HIGHEST_CUT_HZ = 2650, 19000
-SHORT_FILTER_SHARE = 0.35
+SHORT_FILTER_SHARE, LIVE_FILTER_SHARE = 0.45, 0.6
 USUAL_RATES = (11025, 12000, 22050, 24000, 32000)
 
 
@@ -84,12 +85,14 @@ def _other_telephone(audio: np.ndarray, rate: int, rng: Generator) -> np.ndarray
 
 
 def _restored(audio: np.ndarray, low_rate: int, rate: int, samples: int, rng: Generator) -> np.ndarray:
-    """Back at `rate`, sometimes through a short filter that leaves a trace of the images."""
+    """Back at `rate`, often through a filter like those of a running stream, which leave a trace of the images."""
     if rate % low_rate == 0 and rng.random() < SHORT_FILTER_SHARE:
-        factor, reach = rate // low_rate, rng.choice([6, 8, 8, 16, 32, 32])
+        factor, reach = rate // low_rate, rng.choice([6, 8, 12, 12, 12, 16, 32])
         cutoff = min(1, rng.uniform(0.92, 1.08)) / factor
         taps = signal.firwin(2 * factor * reach + 1, cutoff, window=("kaiser", rng.uniform(5, 10)))
         audio = signal.resample_poly(audio, factor, 1, window=taps.astype(np.float32))
+    elif low_rate in USUAL_RATES and rng.random() < LIVE_FILTER_SHARE:
+        audio = Resampler(low_rate, rate).flush(audio.astype(np.float32))
     else:
         audio = soxr.resample(audio, low_rate, rate)
     return np.pad(audio[:samples], (0, max(0, samples - len(audio))))

@@ -7,7 +7,7 @@ from bwe.store.checkpoint import open_checkpoint
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("recipe", ["ubgan_guided", "streamwsr"])
+@pytest.mark.parametrize("recipe", ["fullband", "ubgan_guided", "streamwsr"])
 def test_training_runs_on_cuda_in_mixed_precision(recipe, tmp_path):
     if not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("needs a CUDA build of PyTorch and a GPU")

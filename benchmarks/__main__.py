@@ -25,6 +25,7 @@ def main() -> None:
         "fullband": (["benchmarks.hop", "fullband", "--peers", "onnxruntime", "openvino"], {}),
         "fullband-whole": (["benchmarks.whole", "fullband", "--seconds", "120"], {}),
         "paced": (["benchmarks.paced", *bbwe], {}),
+        "paced-avx2": (["benchmarks.paced", *bbwe], avx2),
         "calls": (["benchmarks.calls"], {}),
         "batch": (["benchmarks.batch"], {}),
         "size": (["benchmarks.footprint"], {}),

@@ -7,6 +7,7 @@ import platform
 import resource
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 from statistics import median
 from time import perf_counter, process_time
 from typing import TypeVar
@@ -61,6 +62,14 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     print()
 
 
+def _instructions() -> str:
+    """Which kind of x86 processor this is, and what the generated C is held to."""
+    flags = Path("/proc/cpuinfo").read_text().split() if Path("/proc/cpuinfo").exists() else []
+    kinds = {"avx512_vnni": " with AVX-512 and VNNI", "avx2": " with AVX2 alone"}
+    held = os.environ.get("BWE_CFLAGS")
+    return next((kind for flag, kind in kinds.items() if flag in flags), "") + (f", held to `{held}`" if held else "")
+
+
 def print_machine(*packages: str) -> None:
     versions = [f"Python {platform.python_version()}"]
     for package in packages:
@@ -69,4 +78,4 @@ def print_machine(*packages: str) -> None:
         except PackageNotFoundError:
             continue
     measure = "CPU time on a busy machine" if BUSY else "wall-clock time"
-    print(f"{processor()}, one thread, {measure}; {', '.join(versions)}.\n")
+    print(f"{processor()}{_instructions()}, one thread, {measure}; {', '.join(versions)}.\n")

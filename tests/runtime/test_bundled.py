@@ -35,7 +35,7 @@ def original():
 def test_the_sample_needs_no_file_and_keeps_its_band(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert run.main(["--sample"]) == 0
-    assert f"fullband, {bwe.load('fullband').precision} on native" in capsys.readouterr().out
+    assert f"fullband_16000to32000, {bwe.load('fullband').precision} on native" in capsys.readouterr().out
     (narrow, _), (wide, rate) = audio.read(audio.SAMPLE), audio.read("sample.wide.wav")
     assert (len(wide), rate) == (2 * len(narrow), 32000)
     assert snr_db(audio.resample(narrow, 16000, 12000), audio.resample(wide, 32000, 12000)) > 35

@@ -40,8 +40,9 @@ def saturating_model():
     return quantize(model, dict.fromkeys(find_layers(Graph.from_proto(model)), 0.5))
 
 
-# Haswell's sums saturate. Nehalem's do not, so it keeps the signed weights, as a processor with VNNI does.
-@pytest.mark.parametrize("processor", [pytest.param([], id="this"), emulated("Haswell"), emulated("Nehalem")])
+# Haswell's sums saturate. Those of an Opteron, which has no AVX2, do not, so it keeps the signed weights, as a
+# processor with VNNI does. It has FMA, without which NumPy cannot start where OPENBLAS_CORETYPE is Haswell.
+@pytest.mark.parametrize("processor", [pytest.param([], id="this"), emulated("Haswell"), emulated("Opteron_G5")])
 def test_it_loads_and_is_right_on_either_kind_of_processor(tmp_path, processor):
     model, audio = saturating_model(), noise(20 * HOP)
     paths = [tmp_path / name for name in ("model.onnx", "in.npy", "out.npy")]

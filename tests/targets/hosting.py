@@ -1,11 +1,13 @@
 """A small audio model for the targets that serve blocks of any length, and what they must make of a signal."""
 
+import os
 import shutil
 import subprocess
 from dataclasses import replace
 
 import numpy as np
 import pytest
+import soundfile
 from onnx import helper
 
 from bwe.contract import METADATA_KEY, Contract, Signal
@@ -19,6 +21,15 @@ def run(*command, status=0, **options):
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=600, **options)
     assert status is None or result.returncode == status, result.stdout + result.stderr
     return result
+
+
+def through_ffmpeg(library, samples, folder, options="", rate=48000, block=333):
+    """Through the LADSPA plugin in `library`. `samples` is `[time]` or `[time, channels]`."""
+    soundfile.write(folder / "in.wav", samples, rate, "FLOAT")
+    chain = f"asetnsamples=n={block}:p=0,ladspa=f={library.stem}:p={library.stem}{options}"
+    command = ["ffmpeg", "-y", "-i", folder / "in.wav", "-af", chain, "-c:a", "pcm_f32le", folder / "out.wav"]
+    run(*command, env=os.environ | {"LADSPA_PATH": str(library.parent)})
+    return soundfile.read(folder / "out.wav", dtype="float32")[0]
 
 
 def echo(hop=48, output_hop=48, name="echo"):

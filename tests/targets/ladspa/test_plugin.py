@@ -19,7 +19,7 @@ from bwe.errors import BweError
 from bwe.export.pipeline import step_graph
 from bwe.targets.ladspa import write_plugin
 from tests.targets.c.graphs import Builder, assert_close, speech_like
-from tests.targets.hosting import echo, noise, processed, run, stepped
+from tests.targets.hosting import echo, noise, processed, run, stepped, through_ffmpeg
 
 
 @pytest.fixture(scope="module")
@@ -32,31 +32,22 @@ def fullband(tmp_path_factory):
     return write_plugin(step_graph("fullband"), tmp_path_factory.mktemp("fullband") / 'a "quoted" folder é')
 
 
-def through_ffmpeg(plugin, samples, folder, options="", rate=48000, block=333):
-    """`samples` is `[time]` or `[time, channels]`."""
-    soundfile.write(folder / "in.wav", samples, rate, "FLOAT")
-    chain = f"asetnsamples=n={block}:p=0,ladspa=f={plugin.library.stem}:p={plugin.library.stem}{options}"
-    command = ["ffmpeg", "-y", "-i", folder / "in.wav", "-af", chain, "-c:a", "pcm_f32le", folder / "out.wav"]
-    run(*command, env=os.environ | {"LADSPA_PATH": str(plugin.library.parent)})
-    return soundfile.read(folder / "out.wav", dtype="float32")[0]
-
-
 @pytest.mark.parametrize("block", [1, 47, 1001])
 def test_ffmpeg_gets_the_steps_at_any_block_size(plugin, block, tmp_path):
-    output = through_ffmpeg(plugin, noise(3000), tmp_path, ":c=c0=0.5", block=block)
+    output = through_ffmpeg(plugin.library, noise(3000), tmp_path, ":c=c0=0.5", block=block)
     assert_close(output, processed(echo(), noise(3000), plugin.delays[48000], 0.5))
 
 
 def test_ffmpeg_reads_the_latency_and_gives_each_channel_a_stream(plugin, tmp_path):
     stereo = np.stack([noise(3000, seed) for seed in range(2)], axis=1)
-    output = through_ffmpeg(plugin, stereo, tmp_path, ":latency=1")
+    output = through_ffmpeg(plugin.library, stereo, tmp_path, ":latency=1")
     for given, made in zip(stereo.T, output.T, strict=True):
         assert_close(made, stepped(echo(), np.pad(given, (0, 5)))[5:3005])
 
 
 def test_another_rate_is_refused_by_name(plugin, tmp_path):
     with pytest.raises(AssertionError, match=r"bwe_echo runs at .*48000.* Hz, and not at 96000"):
-        through_ffmpeg(plugin, noise(100), tmp_path, rate=96000)
+        through_ffmpeg(plugin.library, noise(100), tmp_path, rate=96000)
 
 
 def test_it_exports_one_symbol_so_that_plugins_share_a_host(plugin):
@@ -96,7 +87,7 @@ def test_gstreamer_gets_the_steps_at_any_block_size(plugin, block, tmp_path):
 @pytest.mark.parametrize("rate", [48000, 44100])
 def test_fullband_in_ffmpeg_adds_what_it_adds_in_python(fullband, rate, tmp_path):
     speech = audio.read(audio.SAMPLE, rate)[0][:96001, 0]
-    output = through_ffmpeg(fullband, speech, tmp_path, ":latency=1:c=c0=-3", rate)
+    output = through_ffmpeg(fullband.library, speech, tmp_path, ":latency=1:c=c0=-3", rate)
     expected = bwe.load("fullband", input_rate=rate, output_rate=rate).extend(speech, added_db=-3)
     assert_close(output - speech, expected - speech, 60)
 
@@ -109,7 +100,7 @@ def test_44100_is_served_with_each_port_in_its_place(tmp_path):
     contract = Contract({"level": Signal(None, 0), "audio": signal}, {"audio_out": signal}, "gain")
     helper.set_model_props(model, {METADATA_KEY: contract.to_json()})
     tone = np.sin(np.arange(4410) / 3, dtype=np.float32) * np.hanning(4410).astype(np.float32)
-    output = through_ffmpeg(write_plugin(model, tmp_path), tone, tmp_path, ":latency=1:c=c0=0.5", 44100)
+    output = through_ffmpeg(write_plugin(model, tmp_path).library, tone, tmp_path, ":latency=1:c=c0=0.5", 44100)
     assert_close(output, tone / 2, 40)
 
 

@@ -66,7 +66,8 @@ def _graph(model: onnx.ModelProto, values: Values, varying: set[str]) -> Graph:
             raise NotStreamableError(node, "it is random, so nothing can check it", "Make the noise an input")
         if node.op == "Scan" or not arrays.keys() >= set(filter(None, (*node.inputs, *node.outputs))):
             reason = "a step graph has only tensors, and no Scan, sequence or optional value"
-            raise NotStreamableError(node, reason, "Export the model by tracing, which writes these out")
+            remedy = "Trace the model (dynamo=False, and no torch.jit.script), which writes these out"
+            raise NotStreamableError(node, reason, remedy)
         graph.nodes.append(opset.conform(node, graph.constants))
         _restate(graph, node)
     return graph

@@ -132,11 +132,3 @@ def require_no_chance(offline: Offline) -> None:
         ):
             reason = "it drops values at random, as in training"
             raise NotStreamableError(node, reason, "Call eval() before the export, and give dropout training=False")
-
-
-@rule("Scan", "If", "NonZero", "Compress", "Unique", "ReverseSequence")
-def control_flow(ctx: Context, node: Node) -> Value:
-    raise ctx.refuse(
-        "it loops, branches or reorders according to the whole input",
-        "Use Where for a choice, and a forward GRU, LSTM or RNN operator for a recurrence",
-    )

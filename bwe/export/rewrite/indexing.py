@@ -153,7 +153,8 @@ def scatter(ctx: Context, node: Node) -> Outcome:
 def split_to_sequence(ctx: Context, node: Node) -> Value:
     """Nothing is split until SequenceAt asks for a piece."""
     x = ctx.flow(node.inputs[0])
-    require_other_axes(ctx, x, [node.attrs.get("axis", 0)])
+    if node.attrs.get("axis", 0) % x.rank in (x.axis, x.key_axis):
+        raise ctx.refuse("it cuts time into a list, which grows with the input", "Keep the steps in one tensor")
     return x
 
 

@@ -46,6 +46,11 @@ def _require_every_step(
 def unroll(ctx: Context, node: Node) -> Outcome:
     body, graph, trace = node.attrs["body"], ctx.graph, ctx.trace
     nodes = [Node.from_proto(proto) for proto in body.node]
+    if any(inner.op == "SequenceInsert" for inner in nodes):
+        raise ctx.refuse(
+            "it collects its steps in a list, which a step graph cannot hold",
+            "Use the GRU, LSTM or RNN operator, or give each step as a scan output of the Loop",
+        )
     step, _, *carried = (value.name for value in body.input)
     _, *results = (value.name for value in body.output)
     outer = dict(zip(carried, node.inputs[2:], strict=False))

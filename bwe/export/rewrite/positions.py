@@ -33,7 +33,10 @@ def generate(ctx: Context, name: str, delay: int) -> Flow:
 def _generate(ctx: Context, name: str, delay: int) -> Flow:
     trace, course = ctx.trace, ctx.proof.course(name)
     if len(trace.time_axes(name)) != 1:
-        raise ctx.refuse(f"{name!r} relates every time step to every other", "Use such a matrix only to mask attention")
+        raise ctx.refuse(
+            f"{name!r} relates every time step to every other",
+            "Use such a matrix only to mask attention, and filter along time with a convolution",
+        )
     (axis,) = trace.time_axes(name)
     ctx.growth(name, axis)
     width = math.prod(size for other, size in enumerate(trace.shapes[name][0]) if other != axis)

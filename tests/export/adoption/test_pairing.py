@@ -118,6 +118,32 @@ def widening():
     return named(b, y=b.ReduceSum(kept, [2]), cache_out=b.Tanh(x))
 
 
+def listed(x: torch.Tensor, cache: torch.Tensor):
+    rows = []
+    for index in range(x.shape[2]):
+        cache = torch.tanh(cache + x[:, :, index])
+        rows.append(cache)
+    return torch.stack(rows, 2), cache
+
+
+def exported(function):
+    return layouts.traced(function, {"x": (1, 2, 3), "cache": (1, 2)}, ["y", "cache_out"])
+
+
+def scanning():
+    b = Builder()
+    body = onnx.parser.parse_graph(
+        """cell (float[1, 2] old, float[1, 2] item) => (float[1, 2] new, float[1, 2] row) {
+            total = Add(old, item)
+            new = Tanh(total)
+            row = Identity(new)
+        }"""
+    )
+    axes = {"scan_input_axes": [2], "scan_output_axes": [2]}
+    last, y = b.Scan(b.input("cache", 1, 2), b.input("x", 1, 2, 3), body=body, num_scan_inputs=1, outputs=2, **axes)
+    return named(b, y=y, cache_out=last)
+
+
 RATE = {"input_rate": 16000}
 # The refused export, its words, and the export that follows its advice.
 REFUSALS = {
@@ -143,6 +169,14 @@ REFUSALS = {
     "no zero start": (dividing, {}, "stores the difference", lambda: dividing(offset=1.0), {}),
     "noise": (dithered, {}, "Make the noise an input", lambda: dithered("noise"), {}),
     "a table that ends": (counting, {}, "positions that wrap", lambda: counting(wrap=True), {}),
+    "a Scan": (scanning, {}, "no Scan.*Trace the model", lambda: exported(listed), {}),
+    "a list": (
+        lambda: exported(torch.jit.script(listed)),
+        {},
+        "sequence.*no torch.jit.script",
+        lambda: exported(listed),
+        {},
+    ),
     "a size from an input": (widening, {}, "--fix INPUT=VALUE", None, {"fixed": {"width": 1}}),
 }
 

@@ -137,9 +137,12 @@ def graph(build):
     return b.model(b.Tanh(build(b, b.Neg(b.input("x", 1, 4, "time")))))
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_the_advice_works(case):
-    refused, words, advised = CASES[case]
+def assert_the_advice_works(refused, words, advised):
     with pytest.raises(BweError, match=words):
         export_stream(graph(refused), hop=4)
     assert_streams(graph(advised), export_stream(graph(advised), hop=4), hops=20)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_advice_works(case):
+    assert_the_advice_works(*CASES[case])

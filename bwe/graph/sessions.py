@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import onnx
@@ -16,7 +17,7 @@ from bwe.runtime.onnx import inference_session, zeros_for
 Values = dict[str, np.ndarray]
 
 
-def literal_session(model: onnx.ModelProto, taps: Iterable[str] = ()) -> ort.InferenceSession:
+def literal_session(model: onnx.ModelProto, taps: Iterable[str] = (), **options: Any) -> ort.InferenceSession:
     """A session that runs the nodes as they are written, and is quick to open. The `taps` become outputs too."""
     tapped, outputs = onnx.ModelProto(), {value.name for value in model.graph.output}
     tapped.graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(taps) if name not in outputs)
@@ -25,6 +26,7 @@ def literal_session(model: onnx.ModelProto, taps: Iterable[str] = ()) -> ort.Inf
         graph_optimization_level=ort.GraphOptimizationLevel.ORT_DISABLE_ALL,
         enable_mem_pattern=False,  # both keep what the longest run needed
         enable_cpu_mem_arena=False,
+        **options,
     )
 
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate
 
@@ -21,6 +20,7 @@ from bwe.graph.editable import Node, Shape
 _LONGEST_PROBE_STEPS = 2**20
 _LONGEST_PERIOD_STEPS = 4096
 _ALWAYS_TRIED_HOPS = 64
+_LONG_HOP_STEPS = 4096  # two such hops show what four shorter ones do, in half the time and memory
 # Work is counted in elements written. A desktop core writes a few hundred million a second, and in the time of one it
 # does about 32 multiply-adds; starting a node takes as long as 2,000.
 _MOST_PROBE_WORK = 4e8
@@ -33,6 +33,8 @@ _PRODUCTS = ("Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "GRU", "LSTM",
 def trace(offline: Offline, inputs: Sequence[Input], streams: int) -> Trace:
     """Trace at the shortest lengths that the graph accepts."""
     failure, furthest, irregular = None, -1, None
+    # Inputs at a wrong ratio fail at every length, so there the runs that fail share one budget.
+    may_be_out_of_step, wasted = len({spec.clock for spec in inputs if spec.clock}) > 1, 0.0
     for unit in _units(offline, max(spec.hop for spec in inputs)):
         try:
             found = Trace(offline, inputs, unit, streams)
@@ -45,17 +47,19 @@ def trace(offline: Offline, inputs: Sequence[Input], streams: int) -> Trace:
             # Some lengths are just too short, or too long for a table. The run that gets furthest shows the cause.
             if (position := offline.failed_node(error) or 0) > furthest:
                 failure, furthest = error, position
-            work = _work_until_failure(offline, inputs, 2 * unit, streams) if unit > _ALWAYS_TRIED_HOPS else 0
-        if work > _MOST_PROBE_WORK and unit > _ALWAYS_TRIED_HOPS:
+            work = _work_before(error, offline, inputs, 2 * unit, streams) if unit > _ALWAYS_TRIED_HOPS else 0
+            wasted += work if may_be_out_of_step else 0
+        if max(work, wasted) > _MOST_PROBE_WORK and unit > _ALWAYS_TRIED_HOPS:
             break
     if irregular is not None:
         return irregular
     spent, works = 0.0, {}
     for shifted, unit in _last_resorts(offline.nodes, inputs):
-        with suppress(BweError):
+        try:
             return Trace(offline, shifted, unit, streams)
-        if unit not in works:
-            works[unit] = _work_until_failure(offline, shifted, 2 * unit, streams)
+        except BweError as error:
+            if unit not in works:
+                works[unit] = _work_before(error, offline, shifted, 2 * unit, streams)
         spent += works[unit]
         if spent > _MOST_LAST_RESORT_WORK:
             break
@@ -73,19 +77,16 @@ def _work(offline: Offline, shapes: Mapping[str, Shape]) -> float:
     return total
 
 
-def _work_until_failure(offline: Offline, inputs: Sequence[Input], hops: int, streams: int) -> float:
-    """A run that fails returns no tensors, so run the nodes before the one that its error names."""
-    while offline.nodes:
+def _work_before(error: BweError, offline: Offline, inputs: Sequence[Input], hops: int, streams: int) -> float:
+    """A run that fails returns no tensors, so run the nodes before the one that its `error` names."""
+    while failed := offline.failed_node(error):
+        offline = offline.first_nodes(failed)
         try:
             values = offline.run([spec for spec in inputs if spec.name in offline.sources], hops, streams)
             return _work(offline, {name: value.shape for name, value in values.items()})
-        except BweError as error:
-            if (failed := offline.failed_node(error)) is None:
-                return math.inf
-            if failed == 0:
-                break
-            offline = offline.first_nodes(failed)
-    return _NODE_WORK
+        except BweError as earlier:
+            error = earlier
+    return math.inf if failed is None else _NODE_WORK
 
 
 def stride_products(nodes: Iterable[Node], upwards: bool = False) -> list[int]:
@@ -109,7 +110,8 @@ def _units(offline: Offline, hop: int) -> list[int]:
     factors = {3, 5, 15, *products, *sizes, *(size * products[-1] for size in sizes)}
     lacking = {factor // math.gcd(factor, hop) for factor in factors}
     units = {factor // (factor & -factor) << power for factor in lacking for power in range(20)}
-    return [2, *sorted(unit for unit in units if unit > 2 and 4 * unit * hop <= _LONGEST_PROBE_STEPS)]
+    shortest = [1, 2] if hop >= _LONG_HOP_STEPS else [2]
+    return [*shortest, *sorted(unit for unit in units if unit > 2 and 4 * unit * hop <= _LONGEST_PROBE_STEPS)]
 
 
 def _last_resorts(nodes: Sequence[Node], inputs: Sequence[Input]) -> Iterator[tuple[Sequence[Input], int]]:

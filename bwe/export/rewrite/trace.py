@@ -25,6 +25,8 @@ MEASURES = ("Shape", "Size")
 # When one of these turns a growing tensor into a fixed one, the input was shorter than a stride.
 _KEEP_TIME = ("Pad", "Conv", "MaxPool", "AveragePool", "Reshape", "Resize", "STFT", "Concat")
 _ABORT_WHEN_EMPTY = ("GRU", "LSTM", "RNN", "ConvTranspose", "Einsum")
+_MOST_KEPT_BYTES = 2**27  # of one run; below that, a second session takes longer to open than it saves
+_SHAPE = "/outline"
 
 
 def _captured(node: onnx.NodeProto) -> list[str]:
@@ -53,6 +55,13 @@ def _guarded(source: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
+def _run(session: ort.InferenceSession, inputs: Sequence[Input], hops: int, streams: int) -> Values:
+    rng = np.random.default_rng(hops)
+    feeds = {spec.name: spec.noise(hops, streams, rng) for spec in inputs}
+    values = run_quietly(session, feeds).items()
+    return feeds | {name: value for name, value in values if isinstance(value, np.ndarray)}
+
+
 class Offline:
     """An offline graph, opened so that every tensor can be read."""
 
@@ -73,13 +82,26 @@ class Offline:
                 self.sources.update(dict.fromkeys(filter(None, node.outputs), frozenset().union(*reached)))
         self._session = literal_session(_guarded(model), self.producers)
         self._heads: dict[int, Offline] = {}
+        self._outliner: ort.InferenceSession | None = None
 
     def run(self, inputs: Sequence[Input], hops: int, streams: int) -> Values:
         """Every tensor's value for `hops` hops of noise."""
-        rng = np.random.default_rng(hops)
-        feeds = {spec.name: spec.noise(hops, streams, rng) for spec in inputs}
-        values = run_quietly(self._session, feeds).items()
-        return feeds | {name: value for name, value in values if isinstance(value, np.ndarray)}
+        return _run(self._session, inputs, hops, streams)
+
+    def outline(self, inputs: Sequence[Input], hops: int, streams: int, like: Values) -> Values:
+        """As `run`, which gave `like`, but data tensors have only their shapes: keeping them all can take gigabytes."""
+        if sum(value.nbytes for value in like.values()) <= _MOST_KEPT_BYTES:
+            return self.run(inputs, hops, streams)
+        data = [name for name in like if name in self.sources and name in self.producers]
+        if self._outliner is None:
+            model = _guarded(self.model)
+            model.graph.node.extend(helper.make_node("Shape", [name], [name + _SHAPE]) for name in data)
+            taps = [name + _SHAPE * (name in self.sources) for name in like if name in self.producers]
+            # In this order a Shape runs as soon as it can, so its tensor is freed.
+            self._outliner = literal_session(model, taps, execution_order=ort.ExecutionOrder.PRIORITY_BASED)
+        values = _run(self._outliner, inputs, hops, streams)
+        shapes = {name: values.pop(name + _SHAPE) for name in data}
+        return values | {name: np.broadcast_to(np.zeros((), like[name].dtype), shapes[name]) for name in data}
 
     def failed_node(self, error: BweError) -> int | None:
         """The position of the node that an error of `run` names."""
@@ -120,7 +142,9 @@ class Trace:
         self.shapes: dict[str, list[Shape]] = {name: [value.shape] for name, value in self.values.items()}
         self._varying: dict[str, list[np.ndarray]] = {}
         self._parts: dict[str, ort.InferenceSession] = {}
-        later = [self._record(offline.run(inputs, hops, streams)) for hops in self.hops[1:]]
+        later = [self._record(offline.outline(inputs, hops, streams, self.values)) for hops in self.hops[1:]]
+        wider = offline.outline(inputs, self.hops[0], streams + 1, self.values) if streams > 1 else {}
+        self._wider = {name: value.shape for name, value in wider.items()}
         for name, first in self.values.items():
             if name not in offline.sources and not all(_same(first, values[name]) for values in later):
                 self._varying[name] = [first, *(values[name] for values in later)]
@@ -128,8 +152,6 @@ class Trace:
             self.values[name], self.shapes[name] = weight, [weight.shape] * 3
         measures = (node for node in offline.nodes if node.op in MEASURES and self.is_data(node.inputs[0]))
         self.lengths = {node.outputs[0]: self.values[node.outputs[0]] for node in measures}  # the shapes of data
-        wider = offline.run(inputs, self.hops[0], streams + 1) if streams > 1 else {}
-        self._wider = {name: value.shape for name, value in wider.items()}
 
     def _record(self, values: Values) -> Values:
         for name, value in values.items():

@@ -55,6 +55,15 @@ def test_a_ratio_that_is_nowhere_written_names_the_option(monkeypatch):
     assert_streams(offline, export_stream(offline, 5000, input_hops={"gains": 1}), 3)
 
 
+def test_the_runs_at_a_wrong_ratio_share_one_budget(monkeypatch):
+    monkeypatch.setattr(probing, "_MOST_PROBE_WORK", 1e6)
+    works, measure = [], probing._work_before
+    monkeypatch.setattr(probing, "_work_before", lambda *args: works.append(measure(*args)) or works[-1])
+    with pytest.raises(BweError, match="any ratio tried"):
+        export_stream(graph(lambda b, audio, gains: framed(b, b.Tanh(audio), gains, 5000)))
+    assert 1e6 < sum(works) < 2e6
+
+
 def test_a_graph_that_takes_any_ratio_says_which_was_assumed():
     offline = graph(lambda b, audio, gains: framed(b, audio, gains, -1))
     assert "--input-hop gains=N" in describe(export_stream(offline))[-1]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
@@ -24,6 +25,7 @@ from bwe.export.rewrite.overlap import as_shifted_sums
 from bwe.export.rewrite.probing import trace
 from bwe.export.rewrite.proof import require_known_lengths
 from bwe.export.rewrite.rates import guessed_rates, timings
+from bwe.export.rewrite.recurrent import require_no_frozen_recurrence
 from bwe.export.rewrite.reflection import differing_steps, zero_padded
 from bwe.export.rewrite.signals import NO_TIME_AXIS, Input, read_inputs
 from bwe.export.rewrite.trace import Offline
@@ -67,7 +69,11 @@ def rewrite(model: onnx.ModelProto, options: Options) -> Rewritten:
         raise BweError(f"the graph has no input {min(unknown)!r} with a time axis, so that cannot be given a hop")
     if options.streams > 1 and any(spec.batch != 0 for spec in inputs):
         raise BweError("several streams need a dynamic batch on axis 0 of every input")
-    result = _at_any_rates(offline, given, inputs, options)
+    try:
+        result = _at_any_rates(offline, given, inputs, options)
+    except UntraceableError:
+        require_no_frozen_recurrence(model)
+        raise
     if len(result.graph.inputs) == len(inputs) and any(spec.guessed for spec in inputs):
         # With no state at all, the axis taken for time may be the batch, of a time-major graph or a fixed-length one.
         if any(spec.guessed and spec.batch is None for spec in inputs):
@@ -144,12 +150,24 @@ def _walk_at(offline: Offline, inputs: Sequence[Input], options: Options) -> Con
     hop, least = options.hop, _first_timed(inputs).hop
     if hop is not None and hop % least:
         raise HopError(meeting, least)
-    steps = hop or least
+    ctx = _walk_from(offline, inputs, options, hop or least)
+    # Three short lengths can grow evenly by chance, and then ask for a factor that no stride has.
+    found = _first_timed(ctx.trace.inputs).hop
+    if hop is None and (spare := math.gcd(found // least, *(x.steps for _, _, x in _flows(ctx)))) > 1:
+        with suppress(BweError):
+            shorter = _walk_from(offline, inputs, options, found // spare)
+            return min(ctx, shorter, key=lambda each: _first_timed(each.trace.inputs).hop)
+    return ctx
+
+
+def _walk_from(offline: Offline, inputs: Sequence[Input], options: Options, steps: int) -> Context:
+    """At a hop of `steps`, or, if none was asked for, at the first multiple that no node objects to."""
+    least = _first_timed(inputs).hop
     while True:
         try:
             return _walk(offline, [replace(spec, hop=spec.hop * steps // least) for spec in inputs], options)
         except HopError as error:
-            if hop is not None:
+            if options.hop is not None:
                 raise
             steps *= error.factor
             if steps > LONGEST_HOP:

@@ -6,12 +6,15 @@ import math
 from dataclasses import replace
 
 import numpy as np
+import onnx
 
 from bwe.export.rewrite.context import Context, Outcome, rule
 from bwe.export.rewrite.errors import NotStreamableError
 from bwe.export.rewrite.frames import within_frames
 from bwe.export.rewrite.history import after, filled, part, require_plain_time, settled
 from bwe.graph.editable import Node
+
+_LAYERS = ("GRU", "LSTM", "RNN")
 
 
 def _backward(ctx: Context) -> NotStreamableError:
@@ -20,7 +23,27 @@ def _backward(ctx: Context) -> NotStreamableError:
     )
 
 
-@rule("GRU", "LSTM", "RNN")
+def require_no_frozen_recurrence(model: onnx.ModelProto) -> None:
+    """For a graph that does not run at other lengths: refuse a layer after which its declared shapes are fixed."""
+    shapes = {value.name: value.type.tensor_type.shape.dim for value in model.graph.value_info}
+    free = {name for name, dims in shapes.items() if any(dim.dim_param for dim in dims)}
+    fixed = {name for name, dims in shapes.items() if dims and all(dim.dim_value > 0 for dim in dims)}
+    layers: dict[str, Node] = {}  # for each tensor that is a layer's output sequence, laid out in any way
+    for node in map(Node.from_proto, model.graph.node):
+        layer = node if node.op in _LAYERS and node.inputs[0] in free else layers.get(node.input(0))
+        if layer is None or node.op not in (*_LAYERS, "Reshape", "Squeeze", "Transpose") or not node.outputs[0]:
+            continue
+        if node.outputs[0] in fixed:
+            raise NotStreamableError(
+                layer,
+                "the file has the example's length from this layer on, which torch.onnx.export(dynamo=True) fixes "
+                "there even if time is dynamic",
+                "Give the PyTorch module itself to bwe.export_stream, and save the result with onnx.save",
+            )
+        layers[node.outputs[0]] = layer
+
+
+@rule(*_LAYERS)
 def recur(ctx: Context, node: Node) -> Outcome:
     x = ctx.flow(node.inputs[0])
     if x.axis == 1:

@@ -7,11 +7,9 @@ import pytest
 
 from bwe import BweError
 from bwe.export.pipeline import export_stream
-from bwe.export.rewrite import probing
-from tests.export.graphs import Builder, drive, noise
-from tests.export.rewrite.positions import (
-    N,
-)
+from bwe.export.rewrite import probing, trace
+from tests.export.graphs import Builder, assert_streams, contract, drive, noise
+from tests.export.rewrite.positions import N
 
 
 def test_the_processor_s_speed_does_not_decide_an_export(monkeypatch):
@@ -35,3 +33,33 @@ def test_the_search_for_a_length_stops_before_attention_outgrows_memory(monkeypa
     with pytest.raises(BweError, match=r"node 'culprit'.*length was fixed"):
         export_stream(b.model(y))
     assert 500 < max(lengths) < 3000
+
+
+def test_lengths_that_grow_evenly_by_chance_do_not_lengthen_the_hop():
+    """Inputs of 48, 72 and 96 steps give 1, 2 and 3 frames, as if the stride were 24."""
+    b = Builder()
+    x = b.Pad(b.input("x", 1, "time"), [0, 64, 0, 0])
+    starts = b.Range(0, b.Sub(b.length(x, 1), 95), 32)
+    offline = b.model(b.Gather(x, b.Add(b.Unsqueeze(starts, [1]), np.arange(96)), axis=1))
+    step = export_stream(offline)
+    assert contract(step)["inputs"]["x"]["hop"] == 32
+    assert_streams(offline, step, 10)
+
+
+@pytest.mark.parametrize("streams", [1, 2])
+def test_a_trace_that_keeps_only_shapes_gives_the_same_graph(streams, monkeypatch):
+    b = Builder()
+    y = b.Conv(b.input("x", "batch", 2, "time"), b.weights(4, 2, 3), strides=[2])
+    offline = b.model(b.attention(b.Transpose(y, perm=[0, 2, 1]), 4, back=3))
+    whole = export_stream(offline, 4, streams=streams)
+    monkeypatch.setattr(trace, "_MOST_KEPT_BYTES", 0)
+    assert export_stream(offline, 4, streams=streams) == whole
+
+
+def test_a_long_hop_is_traced_over_few_hops(monkeypatch):
+    lengths, run = [], probing.Offline.run
+    monkeypatch.setattr(probing.Offline, "run", lambda *args: lengths.append(args[2]) or run(*args))
+    b = Builder()
+    offline = b.model(b.Conv(b.input("x", 1, 1, "time"), b.weights(2, 1, 9), strides=[3], pads=[4, 4]))
+    assert_streams(offline, export_stream(offline, 4800), 3)
+    assert lengths == [2, 3, 4]

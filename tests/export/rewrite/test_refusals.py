@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+from onnx import TensorProto, helper
 
 from bwe import BweError
 from bwe.export.pipeline import export_stream
+from bwe.export.rewrite import probing
 from tests.export.graphs import END, Builder
 
 N = {"name": "culprit"}
@@ -113,6 +115,23 @@ def test_a_length_frozen_into_a_reshape():
     b = Builder()
     with pytest.raises(BweError, match=r"node 'culprit'.*length was fixed"):
         export_stream(b.model(b.Reshape(b.input("x", 1, "time"), [1, 1, 1009], **N)))
+
+
+@pytest.mark.parametrize(
+    ("declared", "words"),
+    [(41, r"'culprit' \(GRU\).*example's length.*module itself"), ("time", "Reshape.*length was fixed")],
+)
+def test_a_length_frozen_behind_a_recurrent_layer(declared, words, monkeypatch):
+    """As PyTorch's newer exporter writes it. The advice is followed in `tests/export/test_spectra.py`."""
+    monkeypatch.setattr(probing, "_MOST_PROBE_WORK", 1e4)
+    b = Builder()
+    x = b.Transpose(b.input("x", 1, 4, "time"), **SEQUENCE)
+    y = b.Squeeze(b.GRU(x, b.weights(1, 9, 4), b.weights(1, 9, 3), hidden_size=3, **N), [1])
+    model = b.model(b.Reshape(b.Tanh(y), [1, 123]))
+    for name, shape in ((x, ["time", 1, 4]), (y, [declared, 1, 3])):
+        model.graph.value_info.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, shape))
+    with pytest.raises(BweError, match=words):
+        export_stream(model)
 
 
 def test_a_step_graph():

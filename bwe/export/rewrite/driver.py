@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
@@ -150,24 +149,12 @@ def _walk_at(offline: Offline, inputs: Sequence[Input], options: Options) -> Con
     hop, least = options.hop, _first_timed(inputs).hop
     if hop is not None and hop % least:
         raise HopError(meeting, least)
-    ctx = _walk_from(offline, inputs, options, hop or least)
-    # Three short lengths can grow evenly by chance, and then ask for a factor that no stride has.
-    found = _first_timed(ctx.trace.inputs).hop
-    if hop is None and (spare := math.gcd(found // least, *(x.steps for _, _, x in _flows(ctx)))) > 1:
-        with suppress(BweError):
-            shorter = _walk_from(offline, inputs, options, found // spare)
-            return min(ctx, shorter, key=lambda each: _first_timed(each.trace.inputs).hop)
-    return ctx
-
-
-def _walk_from(offline: Offline, inputs: Sequence[Input], options: Options, steps: int) -> Context:
-    """At a hop of `steps`, or, if none was asked for, at the first multiple that no node objects to."""
-    least = _first_timed(inputs).hop
+    steps = hop or least
     while True:
         try:
             return _walk(offline, [replace(spec, hop=spec.hop * steps // least) for spec in inputs], options)
         except HopError as error:
-            if options.hop is not None:
+            if hop is not None:
                 raise
             steps *= error.factor
             if steps > LONGEST_HOP:

@@ -25,6 +25,7 @@ MEASURES = ("Shape", "Size")
 # When one of these turns a growing tensor into a fixed one, the input was shorter than a stride.
 _KEEP_TIME = ("Pad", "Conv", "MaxPool", "AveragePool", "Reshape", "Resize", "STFT", "Concat")
 _ABORT_WHEN_EMPTY = ("GRU", "LSTM", "RNN", "ConvTranspose", "Einsum")
+_STRIDES = {"Div": 1, "Range": 2, "Slice": 4}  # the operand by which each divides a length
 _MOST_KEPT_BYTES = 2**27  # of one run; below that, a second session takes longer to open than it saves
 _SHAPE = "/outline"
 
@@ -221,7 +222,30 @@ class Trace:
                     return False
             elif 0 in first and 0 not in last:
                 return False
+        if any(map(self._counts_part_of_a_stride, self.offline.nodes)):
+            return False
         return all(0 not in self.shapes[name][0] for name in self.offline.outputs if name in self.shapes)
+
+    def _counts_part_of_a_stride(self, node: Node) -> bool:
+        """A count of frames can grow evenly by chance: 48, 72 and 96 steps hold 1, 2 and 3 strides of 32."""
+        result = node.outputs[0]
+        if (
+            node.op not in _STRIDES
+            or result not in self._varying
+            or not self.is_constant(node.input(_STRIDES[node.op]))
+        ):
+            return False
+        stride = self.values[node.inputs[_STRIDES[node.op]]]
+        if node.op == "Slice":
+            axes = self.values[node.inputs[3]] if node.input(3) else np.arange(stride.size)
+            spans = [np.take(shape, axes) for shape in self.shapes[node.inputs[0]]]
+        elif node.op == "Range":
+            spans = [end - start for start, end in zip(*map(self.probes, node.inputs[:2]), strict=True)]
+        elif self.time_axes(result):  # a ramp is divided, and no length
+            return False
+        else:
+            spans = self.probes(node.inputs[0])
+        return stride.dtype.kind == "i" and bool(((spans[1] - spans[0]) % stride).any())
 
 
 def _same(first: np.ndarray, second: np.ndarray) -> bool:

@@ -8,7 +8,7 @@ import pytest
 from bwe import BweError
 from bwe.export.pipeline import export_stream
 from bwe.export.rewrite import probing, trace
-from tests.export.graphs import Builder, assert_streams, contract, drive, noise
+from tests.export.graphs import END, Builder, assert_streams, contract, drive, noise
 from tests.export.rewrite.positions import N
 
 
@@ -35,15 +35,29 @@ def test_the_search_for_a_length_stops_before_attention_outgrows_memory(monkeypa
     assert 500 < max(lengths) < 3000
 
 
-def test_lengths_that_grow_evenly_by_chance_do_not_lengthen_the_hop():
-    """Inputs of 48, 72 and 96 steps give 1, 2 and 3 frames, as if the stride were 24."""
+STARTS = {
+    "Range": lambda b, room, stride: b.Range(0, room, stride),
+    "Div": lambda b, room, stride: b.Mul(b.Range(0, b.Div(b.Add(room, stride - 1), stride), 1), stride),
+    "Slice": lambda b, room, stride: b.Slice(b.Range(0, room, 1), [0], [END], [0], [stride]),
+}
+
+
+def unfolded(spelling, stride):
     b = Builder()
-    x = b.Pad(b.input("x", 1, "time"), [0, 64, 0, 0])
-    starts = b.Range(0, b.Sub(b.length(x, 1), 95), 32)
-    offline = b.model(b.Gather(x, b.Add(b.Unsqueeze(starts, [1]), np.arange(96)), axis=1))
+    x = b.Pad(b.input("x", 1, "time"), [0, 2 * stride, 0, 0])
+    starts = STARTS[spelling](b, b.Sub(b.length(x, 1), 3 * stride - 1), stride)
+    return b.model(b.Gather(x, b.Add(b.Unsqueeze(starts, [1]), np.arange(3 * stride)), axis=1))
+
+
+@pytest.mark.parametrize("spelling", STARTS)
+@pytest.mark.parametrize("stride", [5, 32, 100])
+def test_frames_that_grow_evenly_by_chance_do_not_hide_their_stride(spelling, stride):
+    offline = unfolded(spelling, stride)
     step = export_stream(offline)
-    assert contract(step)["inputs"]["x"]["hop"] == 32
+    assert contract(step)["inputs"]["x"]["hop"] == stride
     assert_streams(offline, step, 10)
+    with pytest.raises(BweError, match=f"multiple of {stride}"):
+        export_stream(offline, stride + 1)
 
 
 @pytest.mark.parametrize("streams", [1, 2])

@@ -218,10 +218,10 @@ def first_frame():
     return named(b, y=b.Sub(b.Mul(x, 2.0), mean), mean_out=mean, seen_out=b.Add(b.Mul(seen, 0.0), 1.0))
 
 
-def loop():
+def loop(steps=4):
     """A recurrence written as a Loop over the call's steps, as TensorFlow's converter does."""
     b = Builder()
-    x, state = b.input("x", 1, 4, 3), b.input("state", 1, 3)
+    x, state = b.input("x", 1, steps, 3), b.input("state", 1, 3)
     kinds = {"i": (TensorProto.INT64, []), "go": (TensorProto.BOOL, []), "h": (TensorProto.FLOAT, [1, 3])}
 
     def turn():

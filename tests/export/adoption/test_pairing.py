@@ -169,6 +169,7 @@ REFUSALS = {
     "no zero start": (dividing, {}, "stores the difference", lambda: dividing(offset=1.0), {}),
     "noise": (dithered, {}, "Make the noise an input", lambda: dithered("noise"), {}),
     "a table that ends": (counting, {}, "positions that wrap", lambda: counting(wrap=True), {}),
+    "a long loop": (lambda: layouts.loop("time"), {"hop": 300}, "300 times.*shorter hop", None, {"hop": 3}),
     "a Scan": (scanning, {}, "no Scan.*Trace the model", lambda: exported(listed), {}),
     "a list": (
         lambda: exported(torch.jit.script(listed)),

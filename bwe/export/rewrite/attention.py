@@ -134,7 +134,8 @@ def _shifted(ctx: Context, name: str) -> str | None:
 def _shifted_columns(ctx: Context, start: str, end: str, band: Band, axes: tuple[int, int], longer: int) -> np.ndarray:
     """Which column of `start` each of a hop's elements of `end` came from, on an input that is `longer` hops longer.
 
-    That is found by sending the column numbers through.
+    That is found by sending the column numbers through. A masked element takes the column of one that is seen, since a
+    causal shift wraps the far end of the next row into it.
     """
     trace, hops = ctx.trace, steady_hops(ctx, band)
     computed = trace.offline.producers.keys() - trace.offline.sources.keys()
@@ -145,7 +146,10 @@ def _shifted_columns(ctx: Context, start: str, end: str, band: Band, axes: tuple
             raise ctx.refuse(f"its shift by {name!r} may change later on", "Shift every query's scores alike")
     numbers = np.indices(trace.shape_at(start, hops + longer), sparse=True)[axes[1]].astype(trace.values[start].dtype)
     numbers = np.broadcast_to(numbers, trace.shape_at(start, hops + longer)).copy()
-    return cut(trace.position(end, hops + longer, {start: numbers}), band, *axes).astype(np.int64)
+    columns = cut(trace.position(end, hops + longer, {start: numbers}), band, *axes).astype(np.int64)
+    pairs, seen = np.moveaxis(columns, axes, (-2, -1)), ctx.shared["seen", band.name]
+    pairs[..., ~seen] = pairs[..., seen].max()
+    return columns
 
 
 def _by_distance(ctx: Context, name: str, band: Band, axis: int, used: np.ndarray, pace: np.ndarray) -> np.ndarray:

@@ -59,6 +59,7 @@ def plan(ctx: Context, site: Site, query: Flow, key: Flow) -> Band:
     band = Band(softmax.name, query.steps, delay, key.steps, key_delay, key_delay - key.delay + key.steps)
     if (outside := _first_query_outside(allowed, band)) is not None:
         raise NotStreamableError(softmax, f"its mask lets step {outside:,} see more than other steps", _ONE_BAND)
+    ctx.shared["seen", band.name] = cut(allowed, band, -2, -1)  # as [queries, keys]
     if shortened:
         key_axis = site.key_axes[softmax.inputs[0]]
         ctx.windowed.append((softmax, sum(ctx.trace.time_axes(softmax.inputs[0])) - key_axis, key_axis))

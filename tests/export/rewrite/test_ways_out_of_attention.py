@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.export.graphs import END
 from tests.export.rewrite.positions import real, steps
 from tests.export.rewrite.test_ways_out import assert_the_advice_works
 
@@ -53,7 +54,27 @@ def one_query_sees_more(b, x):
     return summed(b, b.Softmax(b.Where(allowed, scores(b, x), -1e9), axis=-1), x)
 
 
+def by_distance(b, x, scale=lambda b, x: 10.0, before_the_shift=lambda b, pairs: None):
+    """Transformer-XL: queries against a table of distances, shifted under their keys."""
+    length = b.length(x, [2])
+    distances = real(b, b.Range(b.Sub(b.length(x, 2), 1), -1, -1))
+    pairs = b.MatMul(b.Transpose(x, **SWAP), b.Sin(b.Mul(b.Div(distances, scale(b, x)), b.weights(4, 1))))
+    rows = b.Reshape(b.Pad(pairs, [0, 0, 1, 0, 0, 0]), b.Concat([1], b.Add(length, 1), length, axis=0))
+    shifted, early = b.Slice(rows, [1], [END], [1]), before_the_shift(b, pairs)
+    return summed(b, b.Softmax(banded(b, x, b.Add(shifted, early) if early else shifted), axis=-1), x)
+
+
 CASES = {
+    "scores before their shift": (
+        lambda b, x: by_distance(b, x, before_the_shift=lambda b, pairs: b.Tanh(pairs)),
+        "before they are shifted.*Shift them first",
+        by_distance,
+    ),
+    "distances that the length scales": (
+        lambda b, x: by_distance(b, x, scale=lambda b, x: real(b, b.Max(b.length(x, 2), 4000))),
+        "length of the whole input.*distances alone",
+        by_distance,
+    ),
     "no Softmax": (lambda b, x: summed(b, scores(b, x), x), "every time step.*banded mask and a Softmax", attention),
     "a Softmax over heads": (lambda b, x: attention(b, x, axis=0), "Normalise over keys", attention),
     "the weights as an output": (weights, "Leave attention weights out", attention),

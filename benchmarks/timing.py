@@ -10,14 +10,11 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from statistics import median
 from time import perf_counter, process_time
-from typing import TypeVar
 
 import numpy as np
 
 from bwe import audio
 from bwe.evaluate.bench import processor
-
-Key = TypeVar("Key")
 
 # On a busy machine the wall clock flatters the fastest runtime, whose calls are too short to be pre-empted.
 BUSY = bool(os.environ.get("BWE_BENCH_CPU_TIME"))
@@ -31,7 +28,7 @@ def cpu_seconds() -> float:
 clock = cpu_seconds if BUSY else perf_counter
 
 
-def side_by_side(calls: Mapping[Key, Callable[[], object]], seconds: float, rounds: int = 10) -> dict[Key, float]:
+def side_by_side[Key](calls: Mapping[Key, Callable[[], object]], seconds: float, rounds: int = 10) -> dict[Key, float]:
     """Seconds a call: the lowest median of any round, as neighbours only add time. The calls take turns."""
     medians: dict[Key, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):

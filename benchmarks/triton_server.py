@@ -1,7 +1,7 @@
 """A real Triton server on 127.0.0.1, for the benchmark and the tests.
 
-It comes in the `nvidia-pytriton` wheel, which needs NumPy 1. So it and its clients run in an environment of their own,
-which is made on first use.
+It comes in the `nvidia-pytriton` wheel, which needs NumPy 1 and so Python 3.12. It and its clients run in an
+environment of their own, which is made on first use from the `python3.12` on the path.
 """
 
 from __future__ import annotations
@@ -10,9 +10,7 @@ import os
 import socket
 import subprocess
 import sys
-import sysconfig
 import time
-import venv
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -23,10 +21,11 @@ REQUIREMENT = "nvidia-pytriton==0.7.0"
 START_SECONDS = 600  # the first load compiles each model
 
 ROOT = Path(__file__).parents[1]
-_VERSION = sysconfig.get_python_version()
+_VERSION = "3.12"
 ENVIRONMENT = ROOT / "build" / f"triton-python{_VERSION}"
 PYTHON = ENVIRONMENT / "bin" / "python"
 _PACKAGES = ENVIRONMENT / "lib" / f"python{_VERSION}" / "site-packages"
+_LIBRARIES = "import sysconfig; print(sysconfig.get_config_var('LIBDIR'))"
 _TRITON = _PACKAGES / "pytriton" / "tritonserver"
 
 
@@ -43,7 +42,8 @@ def install() -> None:
     stamp, wanted = ENVIRONMENT / "installed", REQUIREMENT.encode() + (ROOT / "pyproject.toml").read_bytes()
     if stamp.exists() and stamp.read_bytes() == wanted:
         return
-    venv.create(ENVIRONMENT, with_pip=True, symlinks=True)
+    variables = os.environ | {"PYENV_VERSION": _VERSION}  # or pyenv would follow .python-version
+    subprocess.run([f"python{_VERSION}", "-m", "venv", "--clear", ENVIRONMENT], check=True, env=variables)
     for action in (["install", "--no-compile", REQUIREMENT, ROOT], ["uninstall", "-y", "bwe-edge"]):
         subprocess.run([PYTHON, "-I", "-m", "pip", "-q", *action], check=True, stdout=sys.__stderr__)
     (_PACKAGES / "checkout.pth").write_text(str(ROOT))  # in place of that copy, which would go stale
@@ -71,7 +71,7 @@ def serving(repository: Path, *options: str, python: Path = PYTHON) -> Iterator[
     ]
     variables = {
         "PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}",  # how the backend chooses its environment
-        "LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR"),
+        "LD_LIBRARY_PATH": subprocess.check_output([PYTHON, "-c", _LIBRARIES], text=True).strip(),
     }
     log = repository / "server.log"
     with log.open("wb") as file:

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import chain, groupby
 from pathlib import Path
+from typing import Self
 
 import av
 import numpy as np
@@ -156,7 +157,7 @@ class AudioReader:
         for line in self.damage.lines(self.name, self.seconds):
             log.warning("%s", line)
 
-    def __enter__(self) -> AudioReader:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -15,7 +15,7 @@ from onnx import helper, numpy_helper
 
 from bwe.contract import is_state, state_names, state_pairs
 
-# What every TensorRT from JetPack 6 on parses, and the one dialect that the C generator reads.
+# What every TensorRT from 10.3 on parses, and the one dialect that the C generator reads.
 OPSET = 17
 IR_VERSION = 8
 _SHAPE_SIZED = 256  # no larger constant decides a shape

@@ -1,18 +1,15 @@
 """What the stages that have a rule for each operator share: the table of rules, and what some attributes mean."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 from bwe.graph.editable import Node
 
-_Rule = TypeVar("_Rule")
 
-
-class Rules(dict[str, _Rule]):
+class Rules[Rule](dict[str, Rule]):
     """A stage's rules, by operator."""
 
-    def register(self, *ops: str) -> Callable[[_Rule], _Rule]:
-        def add(function: _Rule) -> _Rule:
+    def register(self, *ops: str) -> Callable[[Rule], Rule]:
+        def add(function: Rule) -> Rule:
             self.update(dict.fromkeys(ops, function))
             return function
 

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
 from bwe.errors import BweError
-
-T = TypeVar("T")
 
 
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """A table of a recipe. A misspelt key is refused, never ignored."""
 
 
-def parse_settings(kind: type[T], table: dict[str, Any], where: str) -> T:
+def parse_settings[T](kind: type[T], table: dict[str, Any], where: str) -> T:
     try:
         return msgspec.convert(table, kind)
     except msgspec.ValidationError as error:

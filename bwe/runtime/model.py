@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from threading import Lock
-from typing import Any
+from typing import Any, Self
 from weakref import WeakSet
 
 import numpy as np
@@ -146,7 +146,7 @@ class Model:
             raise BweError(f"{self.name} did not come from bwe.load, so it cannot be pickled")
         return self.request, ()
 
-    def __enter__(self) -> Model:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -68,8 +68,7 @@ def import_tensorrt(target: str | None = None) -> tuple[str, Any]:
             continue
         if candidate == "tensorrt" and tuple(map(int, trt.__version__.split(".")[:2])) < MINIMUM_VERSION:
             raise BweError(
-                f"TensorRT {trt.__version__} is too old: the minimum is {'.'.join(map(str, MINIMUM_VERSION))}, "
-                "which on a Jetson comes with JetPack 6.1"
+                f"TensorRT {trt.__version__} is too old: the minimum is {'.'.join(map(str, MINIMUM_VERSION))}"
             )
         if failure:
             log.warning("using %s: %s", MODULES[candidate], failure)

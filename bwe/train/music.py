@@ -27,7 +27,7 @@ def _instrument(samples: int, rate: int, rng: Generator) -> np.ndarray:
     audio, start = np.zeros(samples), int(rng.choice([0, rng.uniform(0, pace)]) * rate)
     while start < samples:
         length = int(pace * rng.choice([1, 1, 2]) * rate)
-        time = np.arange(min(ring * length, samples - start)) / rate
+        time = np.arange(min(int(ring) * length, samples - start)) / rate
         hz = lowest_hz * 2 ** (rng.integers(15) / 12)
         phases = rng.random(count) * rng.choice([0, 1])
         partials = (sizes * np.exp(2j * np.pi * phases))[: int(0.46 * rate / hz)]

@@ -127,7 +127,7 @@ class Pool(torch.utils.data.Dataset[list[Sketch]]):
             sound = (
                 augment.vary_recording(music(samples, RATE, rng), RATE, rng)
                 if kind < MUSIC_SHARE
-                else augment.not_speech(samples, RATE, rng.choice([8000, 16000, RATE]), rng)
+                else augment.not_speech(samples, RATE, int(rng.choice([8000, 16000, RATE])), rng)
             )
             # However narrow it is, nothing is missing from it.
             narrow = self._through_line(sound, rng, lines.FULL if rng.random() < 0.5 else None).audio

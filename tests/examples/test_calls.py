@@ -1,7 +1,6 @@
 """The examples, inside the real libraries, through changes of codec. Nothing opens a socket."""
 
 import asyncio
-import sys
 from fractions import Fraction
 
 import av
@@ -83,7 +82,6 @@ def test_the_aiortc_track():
     assert sum(len(sender.encode(frame, config=CONFIG)[0]) for frame in frames) == len(frames) // 2
 
 
-@pytest.mark.skipif(sys.version_info < (3, 11), reason="Pipecat needs Python 3.11")
 def test_the_pipecat_processor():
     from pipecat.frames.frames import InputAudioRawFrame, TextFrame
     from pipecat.tests.utils import SleepFrame, run_test

@@ -22,7 +22,7 @@ def remove_gpu(monkeypatch):
 
 
 class Gpu:
-    """`rtx` says whose plans `plan` makes; `tensorrt` is JetPack's 10.3. Both build with the real RTX builder."""
+    """`rtx` says whose plans `plan` makes; `tensorrt` is release 10.3. Both build with the real RTX builder."""
 
     def __init__(self, monkeypatch, integrated=False, rtx=False):
         self.driver, self.rtx = Driver(integrated), rtx

@@ -16,7 +16,7 @@ from bwe.calibration.graphs import as_float32
 from bwe.calibration.sums import with_fp16_sums
 from bwe.contract import Contract
 from bwe.graph.sessions import literal_session
-from tests.runtime import jetpack_parser
+from tests.runtime import old_parser
 
 ERROR = real.ILogger.Severity.ERROR
 STRATEGY = real.ExecutionContextAllocationStrategy
@@ -40,7 +40,7 @@ def module(gpu, name):
 
         def parse(self, model):
             parsed.append(onnx.load_from_string(model))
-            self.refusals = [] if rtx else jetpack_parser.refusals(parsed[-1])
+            self.refusals = [] if rtx else old_parser.refusals(parsed[-1])
             return not self.refusals and super().parse(model)
 
         def get_error(self, index):

@@ -53,7 +53,7 @@ class Engine:
     precision: str
     layers: list[str]
     quantized: int
-    jetpack_problems: list[str]
+    old_parser_problems: list[str]
     error: Error | None
     not_run_because: str = ""
 
@@ -68,7 +68,7 @@ class Engine:
             count += f"; {len(self.int8_layers)} multiply in INT8, for the graph's {self.quantized} INT8 layers"
         return [
             f"engine: {self.builder}{count}",
-            *(f"will not build on JetPack 6: {problem}" for problem in self.jetpack_problems),
+            *(f"will not build on TensorRT 10.3: {problem}" for problem in self.old_parser_problems),
             f"engine against FP32 over {HOPS} hops: {describe_error(self.error, self.precision)}"
             if self.error
             else f"the engine was not run: {self.not_run_because}",

@@ -1,4 +1,4 @@
-"""Respells what the oldest parser that we build with, TensorRT 10.3's in JetPack 6, refuses or gets wrong.
+"""Respells what the oldest parser that we build with, TensorRT 10.3's, refuses or gets wrong.
 
 Every build gets these rewrites, so one that passes with TensorRT for RTX has tried the graph that a Jetson is given.
 """
@@ -114,7 +114,7 @@ def _einsum(graph: Graph, node: Node) -> str | None:
     for name, term, shape in zip(node.inputs, terms, shapes, strict=True):
         own = [label for label in labels if label in term]
         places = np.einsum(np.arange(math.prod(shape)).reshape(shape), [*map(own.index, term)], [*range(len(own))])
-        places = np.expand_dims(places, [axis for axis, label in enumerate(labels) if label not in term])
+        places = np.expand_dims(places, tuple(axis for axis, label in enumerate(labels) if label not in term))
         factors.append(graph.add("Gather", graph.add("Reshape", name, [-1]), np.ascontiguousarray(places)))
     product = reduce(partial(graph.add, "Mul"), factors)
     summed = range(len(result), len(labels))

@@ -1,4 +1,4 @@
-"""What JetPack 6's ONNX parser (TensorRT 10.3) would still refuse in an adapted graph. The RTX builder takes more."""
+"""What TensorRT 10.3's ONNX parser would still refuse in an adapted graph. The RTX builder takes more."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _MOST_AXES = 8
 
 
 def lint(model: onnx.ModelProto) -> list[str]:
-    """One line for each thing in the graph that would keep it from building on JetPack 6.1 or 6.2."""
+    """One line for each thing in the graph that would keep it from building on TensorRT 10.3."""
     graph = Graph.from_proto(model)
     problems = [] if graph.opset in OPSETS else [f"opset {graph.opset} is outside {OPSETS[0]} to {OPSETS[-1]}"]
     problems += [f"{name} has no static shape" for name in unfixed(model)]

@@ -121,7 +121,7 @@ def test_an_operator_that_tensorrt_lacks_is_named():
 
 def test_what_only_the_rtx_builder_takes_is_reported():
     newer = onnx.version_converter.convert_version(MODEL, 21)
-    assert "will not build on JetPack 6: opset 21 is outside 9 to 20" in build_engine(newer, "rtx").describe()
+    assert "will not build on TensorRT 10.3: opset 21 is outside 9 to 20" in build_engine(newer, "rtx").describe()
 
 
 def through_qdq(g, scale, zero):
@@ -143,7 +143,7 @@ def through_qdq(g, scale, zero):
         (lambda g: g.add("CumSum", g.audio, g.add("Neg", np.int32(1))), "constants"),
     ],
 )
-def test_lint_finds_what_jetpack_refuses(body, problem):
+def test_lint_finds_what_the_old_parser_refuses(body, problem):
     g = Builder()
     assert any(problem in line for line in lint(g.finish(body(g))))
     assert lint(MODEL) == []

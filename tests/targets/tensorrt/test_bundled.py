@@ -45,7 +45,7 @@ def test_every_model_builds_at_every_precision(name, precision):
     built = engine(name, precision)
     contract = plan_contract(built.plan)
     assert (contract.name, contract.precision) == (name, precision)
-    assert built.jetpack_problems == []
+    assert built.old_parser_problems == []
     assert any("Half" in layer for layer in built.layers) == (precision == "fp16")
     assert len(built.int8_layers) == built.quantized and bool(built.quantized) == (precision == "int8")
 

@@ -1,4 +1,4 @@
-"""Forms that JetPack's parser refuses or misreads: each is rewritten, keeps its values, and builds."""
+"""Forms that TensorRT 10.3's parser refuses or misreads: each is rewritten, keeps its values, and builds."""
 
 import numpy as np
 import onnx
@@ -11,7 +11,7 @@ from bwe.targets.tensorrt.adaptation import adapt
 from bwe.targets.tensorrt.lint import lint
 from tests.calibration.graphs import HOP, Builder
 from tests.runtime.gpu_double import remove_gpu
-from tests.runtime.jetpack_parser import refusals
+from tests.runtime.old_parser import refusals
 
 FLOAT, INT32, INT64, HALF = 1, 6, 7, 10
 

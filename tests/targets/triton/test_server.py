@@ -4,7 +4,6 @@ import json
 import os
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -156,10 +155,14 @@ def test_the_manuals_client_gives_the_whole_signal(server, tmp_path):
     assert_allclose(np.load(tmp_path / "wide.npy"), expected, atol=2e-5)
 
 
-@pytest.mark.skipif(np.__version__.startswith("1."), reason="needs an environment with NumPy 2")
 def test_a_numpy_that_the_server_cannot_use_is_named(tmp_path):
-    write_repository(mixer(), tmp_path, "onnx")
-    with pytest.raises(RuntimeError, match="'numpy<2'"), triton_server.serving(tmp_path, python=Path(sys.executable)):
+    triton_server.install()
+    newer, packages = tmp_path / "newer", "lib/python3.12/site-packages"
+    subprocess.run([triton_server.PYTHON, "-m", "venv", newer], check=True)
+    subprocess.run([newer / "bin/pip", "install", "-q", "--no-compile", "numpy>=2"], check=True)
+    (newer / packages / "rest.pth").write_text(f"{triton_server.ENVIRONMENT / packages}\n{ROOT}")
+    write_repository(mixer(), models := tmp_path / "models", "onnx")
+    with pytest.raises(RuntimeError, match="'numpy<2'"), triton_server.serving(models, python=newer / "bin/python"):
         pass
 
 

@@ -36,7 +36,6 @@ for (let hop = 0; hop < inputs[0].length / info.inputs[0].size; hop++) {
 
 def in_node(site, script):
     folder = site.module.parent
-    (folder / "package.json").write_text('{"type": "module"}')
     (folder / "test.js").write_text(PRELUDE.format(site) + script)
     return run("node", "test.js", cwd=folder).stdout
 

@@ -247,24 +247,25 @@ def _windowed(rewritten: Rewritten, window: int) -> onnx.ModelProto:
     """The offline graph with each over-long attention cut to its last `window` keys."""
     model = deepcopy(rewritten.prepared)
     sites = {node.name: (query, key) for node, query, key in rewritten.windowed}
-    nodes = []
+    nodes: list[onnx.NodeProto] = []
+
+    def add(op: str, *operands: object) -> str:
+        name = f"/window_{len(nodes)}"
+        names = [x if isinstance(x, str) else f"{name}_{index}" for index, x in enumerate(operands)]
+        constants = (pair for pair in zip(operands, names, strict=True) if not isinstance(pair[0], str))
+        model.graph.initializer.extend(numpy_helper.from_array(np.array(x), label) for x, label in constants)
+        nodes.append(helper.make_node(op, names, [name]))
+        return name
+
+    def steps(softmax: onnx.NodeProto, axis: int) -> str:
+        length = add("Gather", add("Shape", softmax.input[0]), axis)
+        return add("Reshape", add("Range", 0, length, 1), [-1, *[1] * (-1 - axis)])
+
     for node in model.graph.node:
         if node.name in sites:
-            query, key = sites[node.name]
-            if {query, key} != {max(query, key) - 1, max(query, key)}:
-                raise BweError(f"the window cannot be put on {node.name!r}, whose scores do not end in their time axes")
-            shape, ones, recent, diagonal, low, cut = (f"{node.name}/window_{index}" for index in range(6))
-            model.graph.initializer.append(
-                numpy_helper.from_array(np.array(1 - window if key > query else window - 1), diagonal)
-            )
-            model.graph.initializer.append(numpy_helper.from_array(np.array(-3e38, np.float32), low))
-            nodes += [
-                helper.make_node("Shape", [node.input[0]], [shape]),
-                helper.make_node("ConstantOfShape", [shape], [ones], value=numpy_helper.from_array(np.ones(1, bool))),
-                helper.make_node("Trilu", [ones, diagonal], [recent], upper=int(key > query)),
-                helper.make_node("Where", [recent, node.input[0], low], [cut]),
-            ]
-            node.input[0] = cut
+            query, key = (steps(node, axis) for axis in sites[node.name])
+            recent = add("Less", add("Sub", query, key), window)
+            node.input[0] = add("Where", recent, node.input[0], np.float32(-3e38))
         nodes.append(node)
     del model.graph.node[:]
     model.graph.node.extend(nodes)

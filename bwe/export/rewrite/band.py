@@ -61,8 +61,9 @@ def plan(ctx: Context, site: Site, query: Flow, key: Flow) -> Band:
         raise NotStreamableError(softmax, f"its mask lets step {outside:,} see more than other steps", _ONE_BAND)
     ctx.shared["seen", band.name] = cut(allowed, band, -2, -1)  # as [queries, keys]
     if shortened:
-        key_axis = site.key_axes[softmax.inputs[0]]
-        ctx.windowed.append((softmax, sum(ctx.trace.time_axes(softmax.inputs[0])) - key_axis, key_axis))
+        source = softmax.inputs[0]
+        key_axis, rank = site.key_axes[source], len(ctx.trace.shapes[source][0])
+        ctx.windowed.append((softmax, sum(ctx.trace.time_axes(source)) - key_axis - rank, key_axis - rank))
     return band
 
 

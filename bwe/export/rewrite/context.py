@@ -109,7 +109,7 @@ class Context:
         self.shared: dict[Any, Any] = {}
         self.rewritten: list[Node] = []  # the offline nodes whose constants and bounds were read off the trace
         self.longest_cache_hops = 0
-        self.windowed: list[tuple[Node, int, int]] = []  # Softmax nodes cut to the window, with their two time axes
+        self.windowed: list[tuple[Node, int, int]] = []  # each cut Softmax, and its time axes from the end
         self.amendments: list[tuple[Offline, str]] = []  # the offline graph after each, and what it assumed
         self.reflections: list[tuple[Node, int, int]] = []  # each with its steps, and its time axis
 

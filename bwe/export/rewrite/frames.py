@@ -14,6 +14,7 @@ from bwe.export.rewrite.errors import NotStreamableError
 from bwe.export.rewrite.history import aligned
 from bwe.export.rewrite.trace import Offline
 from bwe.graph.editable import Node, Operand, ancestors
+from bwe.graph.operators import einsum_labels
 
 _REDUCTIONS = ("Mean", "Sum", "Max", "Min", "Prod", "L1", "L2", "LogSum", "LogSumExp", "SumSquare")
 # The default of each operator's `axis` attribute.
@@ -116,7 +117,19 @@ def product(ctx: Context, node: Node) -> Outcome:
         return [attention.scores(ctx, node)]
     if any(paired) and not pairs_steps:
         return attention.weighted_sum(ctx, node)
+    if any(paired) and _sums_over_time(ctx, node):
+        raise ctx.refuse(
+            "it multiplies two matrices that each pair steps with steps", "Apply them to the values in turn"
+        )
     return within_frames(ctx, node)
+
+
+def _sums_over_time(ctx: Context, node: Node) -> bool:
+    axes, ranks = list(map(ctx.trace.time_axes, node.inputs)), [len(ctx.trace.shapes[x][0]) for x in node.inputs]
+    if node.op != "Einsum":
+        return ranks[0] - 1 in axes[0]
+    terms, output = einsum_labels(node.attrs["equation"], ranks)
+    return any(term[axis] not in output for term, own in zip(terms, axes, strict=True) for axis in own)
 
 
 def require_no_chance(offline: Offline) -> None:

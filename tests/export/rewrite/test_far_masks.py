@@ -105,6 +105,17 @@ def test_a_window_is_the_way_out_for_a_band_that_is_too_wide():
     assert_streams(attention(back=8), export_stream(attention(back=9000), attention_window=8), hops=30)
 
 
+def test_a_window_cuts_scores_whose_time_axes_come_first():
+    def graph(back):
+        b = Builder()
+        x = b.input("x", 1, 4, "time")
+        seen = b.Unsqueeze(b.And(b.Greater(b.lags(x, 2), -1), b.Less(b.lags(x, 2), back)), [2])
+        scores = b.Where(seen, b.Einsum(x, x, equation="bcq,bck->qkb"), -1e9)
+        return b.model(b.Einsum(b.Softmax(scores, axis=1), x, equation="qkb,bck->bcq"))
+
+    assert_streams(graph(8), export_stream(graph(9000), attention_window=8), hops=30)
+
+
 def test_a_stored_mask_is_read_to_its_end():
     def stored(b, lags, i, j):
         lag = np.subtract.outer(np.arange(1500), np.arange(1500))

@@ -93,6 +93,16 @@ CASES = {
         "two attentions.*its own Softmax and values",
         lambda b, x: b.Add(attention(b, x), attention(b, x, width=7)),
     ),
+    "a product of two attentions": (
+        lambda b, x: summed(b, b.MatMul(p := weights(b, x), p), x),
+        "two matrices.*in turn",
+        lambda b, x: b.MatMul(p := weights(b, x), summed(b, p, x)),
+    ),
+    "the same by Einsum": (
+        lambda b, x: summed(b, b.Einsum(p := weights(b, x), p, equation="bqj,bjk->bqk"), x),
+        "two matrices.*in turn",
+        lambda b, x: b.MatMul(p := weights(b, x), summed(b, p, x)),
+    ),
     "scores as one row": (
         lambda b, x: summed(b, b.Reshape(b.Tanh(b.Reshape(p := weights(b, x), [1, -1])), b.Shape(p)), x),
         "two time axes.*Keep them apart",

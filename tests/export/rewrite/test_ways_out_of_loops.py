@@ -56,12 +56,12 @@ def listed(b, x):
     return b.ConcatFromSequence(outputs, axis=0, new_axis=1)
 
 
-def branch(b, x):
+def branch(b, x, condition=None):
     def side(op):
         result = helper.make_tensor_value_info(op, TensorProto.FLOAT, None)
         return helper.make_graph([helper.make_node(op, [x], [op])], op, [], [result])
 
-    return b.If(b.Greater(b.input("gain", 1), 0.0), then_branch=side("Sin"), else_branch=side("Cos"))
+    return b.If(condition or b.Greater(b.input("gain", 1), 0.0), then_branch=side("Sin"), else_branch=side("Cos"))
 
 
 def loud(b, x):
@@ -84,6 +84,11 @@ CASES = {
         branch,
         "input's values choose its branch.*Where",
         lambda b, x: b.Where(b.Greater(b.input("gain", 1), 0.0), b.Sin(x), b.Cos(x)),
+    ),
+    "a branch by the length": (
+        lambda b, x: branch(b, x, b.Greater(b.length(x, 2), 100000)),
+        "depends on the length of the whole input.*Make it a constant",
+        lambda b, x: branch(b, x, b.Greater(1, 0)),
     ),
     "Compress": (lambda b, x: b.Compress(x, loud(b, x), axis=2), "values decide the size.*Where", gated),
     "NonZero": (

@@ -32,8 +32,8 @@ from bwe.models.settings import Settings
 LONG_HZ = band_centres(80, 50, TOP_HZ, 1500)
 BRIEF_HZ = band_centres(32, 300, 16000, 4000)
 LONG, BRIEF, GAINS, BASS = len(LONG_HZ), len(BRIEF_HZ), len(UpperBand.GAINS_HZ), len(Bass.CENTRES_HZ)
-FEATURES = LONG + BASS + 2 * BRIEF
-LEVEL_HOPS = 32
+FEATURES = LONG + BASS + 1 + 2 * BRIEF
+LEVEL_HOPS, SPEECH_HOPS = 32, 160
 
 
 class FullbandConfig(Settings, frozen=True):
@@ -67,7 +67,11 @@ def as_features(relative_powers: Tensor) -> Tensor:
 
 
 class Ears(nn.Module):
-    """Log band powers of 20 ms once a hop and of 8 ms twice, against the level of a band that every line passes."""
+    """Log band powers of 20 ms once a hop and of 8 ms twice, against the level of a band that every line passes.
+
+    That level sinks to the noise in a pause. So one more feature is the hop's power against the last 1.6 s, which is
+    what tells a breath from a fricative on a telephone line.
+    """
 
     weights: Tensor
 
@@ -78,14 +82,17 @@ class Ears(nn.Module):
         self.bass = Bass()
         weights = np.where((LONG_HZ > 350) & (LONG_HZ < 2600), 1, 0.003)
         fixed(self, weights=weights / weights.sum())
-        self.running = FixedConv(np.full((1, 1, LEVEL_HOPS), 1 / LEVEL_HOPS))
+        self.running, self.speech = (FixedConv(np.full((1, 1, hops), 1 / hops)) for hops in (LEVEL_HOPS, SPEECH_HOPS))
 
     def forward(self, audio: Tensor) -> Heard:
         emphasised = 4 * (audio - 0.96 * delay(audio, 1))
         long, brief = self.long(emphasised), self.brief(emphasised)
         tones, beats = self.bass.carrier(audio)
-        level = as_rows(self.running(as_channels((long * self.weights).sum(2, keepdim=True)))) + filters.SILENCE
-        powers = torch.cat([long, 100 * beats, brief.reshape(brief.shape[0], -1, 2 * BRIEF)], dim=2)
+        power = (long * self.weights).sum(2, keepdim=True)
+        level, speech = (as_rows(mean(as_channels(power))) + filters.SILENCE for mean in (self.running, self.speech))
+        powers = torch.cat(
+            [long, 100 * beats, power / speech * level, brief.reshape(brief.shape[0], -1, 2 * BRIEF)], dim=2
+        )
         return Heard(as_features(powers / level), level, tones)
 
 
@@ -98,7 +105,7 @@ class Fullband(Network):
         width, memory, outputs = config.channels, config.memory_channels, 2 * GAINS + BASS
         self.ears = Ears()
         self.upper = UpperBand()
-        self.entry = nn.Linear(2 * FEATURES - BRIEF, width)
+        self.entry = nn.Linear(FEATURES + LONG - 1 + BASS + BRIEF, width)
         self.gru = nn.GRU(width, memory, batch_first=True)
         self.mix = nn.Linear(width + memory, width)
         self.gains = nn.Linear(width, outputs + 1)
@@ -126,7 +133,8 @@ class Fullband(Network):
         return audio + added
 
     def predict(self, features: Tensor, memory: Tensor | None = None) -> Prediction:
-        before = earlier(torch.cat([features[..., : LONG + BASS], features[..., -BRIEF:]], dim=2))
+        # Without the last hop's lowest band, the entry's inputs fill whole vectors.
+        before = earlier(torch.cat([features[..., 1 : LONG + BASS], features[..., -BRIEF:]], dim=2))
         recent = torch.cat([before, features], dim=2)
         x = F.silu(self.entry(recent))
         memory, _ = self.gru(x, memory)

@@ -35,7 +35,7 @@ from bwe.train.music import music
 from bwe.train.recipe import Data
 from bwe.train.survey import FULL_BANDWIDTH, Clip
 
-VERSION = 2  # Of the examples; raise it when they change, so that no run meets stale ones.
+VERSION = 3  # Of the examples; raise it when they change, so that no run meets stale ones.
 SEGMENT_HOPS = 400
 BANDS_HZ = band_centres(56, 2100, TOP_HZ, 3000)
 BAND_SHARES = np.gradient(BANDS_HZ) / (RATE / 2)  # Of the whole spectrum.

@@ -139,7 +139,8 @@ def pauses(pair: Expectation) -> Tensor:
     added, total = ((power * quiet).sum(2) for power in (added, total))
     excess = (((added + 1e-14) / (total + 1e-12)).log() + PAUSE_DB / 4.34).relu()
     upper_weight = 1 + (BREATH_WEIGHT - 1) * batch.lacks_bass.mean((1, 2))
-    return (upper_weight * excess[:, 0] + excess[:, 1]).mean()
+    # The cost grows faster than the excess at first, so that the few bad pauses count and the usual ones hardly do.
+    return (upper_weight * excess[:, 0] * excess[:, 0].clamp(max=2) + excess[:, 1]).mean()
 
 
 def bass(pair: Expectation) -> Tensor:

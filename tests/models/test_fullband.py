@@ -40,10 +40,6 @@ def originals():
     return [soundfile.read(path, 320000, dtype="float32")[0] for path in sorted(SHARED.glob("speech/dev/*/*/*01.flac"))]
 
 
-def short(*case):
-    return pytest.param(*case, marks=pytest.mark.xfail(strict=True, reason="a shortfall that the model card states"))
-
-
 def through(audio, rate, codec="clean"):
     narrow = through_line(resample(audio.astype(np.float32), RATE, rate), rate, codec)
     return np.pad(resample(narrow, rate, RATE), (0, 48))[: len(audio)]
@@ -214,7 +210,7 @@ def test_full_band_speech_stays(originals):
 
 
 @needs_shared
-@pytest.mark.parametrize("rate", [8000, short(11025), 16000, 24000])
+@pytest.mark.parametrize("rate", [8000, 11025, 16000, 24000])
 def test_there_is_no_tone_seam_or_hole(originals, rate):
     artefacts = Artefacts(32000, rate / 2)
     for original in originals:
@@ -249,7 +245,7 @@ def test_a_call_has_no_tone_seam_or_hole(originals, rate):
 
 
 @needs_shared
-@pytest.mark.parametrize(("rate", "codec"), [(8000, "clean"), short(8000, TELEPHONE), (16000, "clean")])
+@pytest.mark.parametrize(("rate", "codec"), [(8000, "clean"), (8000, TELEPHONE), (16000, "clean")])
 def test_real_pauses_get_10_db_less_than_they_hold(model, originals, rate, codec):
     """A pause is the quietest tenth of the original, less its rumble."""
     for original in (resample(original, 32000, RATE) for original in originals):

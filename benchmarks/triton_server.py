@@ -66,6 +66,7 @@ def serving(repository: Path, *options: str, python: Path = PYTHON) -> Iterator[
         f"--grpc-address={HOST}",
         f"--grpc-port={port}",
         *(f"--allow-{endpoint}=false" for endpoint in ("http", "metrics", "sagemaker", "vertex-ai")),
+        "--grpc-infer-allocation-pool-size=100000",  # see docs/triton.md
         "--exit-timeout-secs=10",
         *options,
     ]

@@ -88,7 +88,7 @@ def test_gstreamer_gets_the_steps_at_any_block_size(plugin, block, tmp_path):
 def test_fullband_in_ffmpeg_adds_what_it_adds_in_python(fullband, rate, tmp_path):
     speech = audio.read(audio.SAMPLE, rate)[0][:96001, 0]
     output = through_ffmpeg(fullband.library, speech, tmp_path, ":latency=1:c=c0=-3", rate)
-    expected = bwe.load("fullband", input_rate=rate, output_rate=rate).extend(speech, added_db=-3)
+    expected = bwe.load("fullband", precision="fp32", input_rate=rate, output_rate=rate).extend(speech, added_db=-3)
     assert_close(output - speech, expected - speech, 60)
 
 

@@ -171,7 +171,7 @@ def test_resampling_scores_as_measured_elsewhere_and_the_model_keeps_its_score(
         ("ubgan_blind", 16000, "opus:9", {"nisqa": 3.467 - 0.08}),
         ("ubgan_blind", 16000, "amr-wb:6.6", {"nisqa": 3.300 - 0.08}),
         ("fullband", 16000, "clean", {"visqol": 3.60, "nisqa": 4.49}),
-        ("fullband", 16000, "opus:9", {"nisqa": 3.45}),
+        ("fullband", 16000, "opus:9", {"visqol": 3.45, "nisqa": 3.45}),
         ("fullband", 16000, "amr-wb:6.6", {"visqol": 3.17, "nisqa": 3.32}),
         ("fullband", 8000, "clean", {"visqol": 3.25, "nisqa": 3.92}),
         ("fullband", 8000, "telephone+g711:mu", {"nisqa": 3.05}),

@@ -22,6 +22,7 @@ SECONDS = 30.0
 TARGET_DB = 30.0
 SENSITIVITY_CLIPS = 2
 CHECK_CLIPS = 8
+LEAST_WORK_SHARE = 1e-3  # a smaller layer saves no time in INT8, and can still spoil a quiet signal
 SETTLED_DB = 10.0  # above the target: such a layer is so harmless in INT8 that its weights alone are not tried
 ROUNDING_MARGIN_DB = 3.0  # above the target, so that no one matrix uses up all the noise that is allowed
 
@@ -68,7 +69,8 @@ def calibrate(
         matrices.append(max(matrix, replace(matrix, carried=True), key=alone.__getitem__))
 
     # Least added noise for each multiply-add first; then the longest run of them that, together, meets the target.
-    bearable: list[Layer | Matrix] = [layer for layer in layers if alone[layer] >= target_db]
+    least_work = LEAST_WORK_SHARE * sum(layer.multiply_adds for layer in layers)
+    bearable: list[Layer | Matrix] = [x for x in layers if alone[x] >= target_db and x.multiply_adds >= least_work]
     bearable += [matrix for matrix in matrices if alone[matrix] >= target_db + ROUNDING_MARGIN_DB]
     ranked = sorted(bearable, key=lambda x: 10 ** (-alone[x] / 10) / x.multiply_adds)
     with progress("layers together", "trial", total=len(ranked).bit_length()) as trials:

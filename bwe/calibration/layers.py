@@ -9,8 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
+from bwe.calibration.bounding import bounded_codes
 from bwe.graph.editable import Graph, Node
 from bwe.graph.report import RESAMPLER_SCOPE, ROUNDED_MARK
+from bwe.graph.runs import BLOCK
 
 LEVELS = 127
 FEWEST_TERMS = 4  # INT8 instructions sum four products at once; TensorRT turns a shorter sum back into float
@@ -23,6 +25,7 @@ class Layer:
     """A dense product of an activation with constant weights, named by its result.
 
     `size` and `norm` identify the weights under any hop, stream count, layout or renaming.
+    `terms` is how many neighbouring channels a sum takes. If `bounded`, its INT8 weights fit 16-bit sums.
     """
 
     result: str
@@ -31,6 +34,12 @@ class Layer:
     size: int
     norm: float
     multiply_adds: int
+    terms: int = 0
+    bounded: bool = False
+
+    @property
+    def can_be_bounded(self) -> bool:
+        return self.terms > 0 and self.terms % BLOCK == 0
 
 
 @dataclass(frozen=True)
@@ -87,7 +96,8 @@ def find_layers(graph: Graph) -> list[Layer]:
         result, terms = node.outputs[0], weights.size // weights.shape[_channel_axis(node)]
         if terms >= FEWEST_TERMS:
             norm, multiply_adds = _norm(weights), math.prod(graph.shape(result)) * terms
-            layers.append(Layer(result, node.inputs[0], node.name or result, weights.size, norm, multiply_adds))
+            name, channels = node.name or result, weights.shape[1 - _channel_axis(node)]
+            layers.append(Layer(result, node.inputs[0], name, weights.size, norm, multiply_adds, channels))
     return layers
 
 
@@ -100,6 +110,7 @@ def quantize(
     """
     graph = Graph.from_proto(model)
     limit_of = {layer.result: limit for layer, limit in limits.items()}
+    bounded = {layer.result for layer in limits if layer.bounded and layer.can_be_bounded}
     pairs: dict[tuple[str, float], str] = {}
     coarse = {matrix.constant: graph.fresh(matrix.constant + ROUNDED_MARK) for matrix in rounded}
     for matrix in rounded:
@@ -118,7 +129,10 @@ def quantize(
                 scale = np.array(max(limit / LEVELS, SMALLEST_SCALE), np.float32)
                 pairs[key] = add("DequantizeLinear", add("QuantizeLinear", key[0], scale, np.int8), scale, np.float32)
             weights, axis = graph.constants[node.inputs[1]], _channel_axis(node)
-            codes, scales = _codes(weights, _summed_axes(node, weights))
+            if node.outputs[0] in bounded:
+                codes, scales = _bounded_codes(weights, axis)
+            else:
+                codes, scales = _codes(weights, _summed_axes(node, weights))
             levels = graph.operand(codes)
             node.inputs[:2] = pairs[key], add("DequantizeLinear", levels, scales.ravel(), np.float32, axis=axis)
         node.inputs = [coarse.get(name, name) for name in node.inputs]
@@ -133,6 +147,15 @@ def _codes(weights: np.ndarray, axes: tuple[int, ...], carried: bool = False) ->
         along = max(axes, key=lambda axis: weights.shape[axis])
         steps = np.diff(np.rint(steps.cumsum(along, np.float64)), axis=along, prepend=0).clip(-LEVELS, LEVELS)
     return np.rint(steps).astype(np.int8), scales
+
+
+def _bounded_codes(weights: np.ndarray, channel_axis: int) -> tuple[np.ndarray, np.ndarray]:
+    """Runs lie along the input's channels, as they do in memory."""
+    moved = np.moveaxis(weights, (channel_axis, 1 - channel_axis), (0, -1))
+    codes, scales = bounded_codes(moved.reshape(len(moved), -1), SMALLEST_SCALE)
+    return np.ascontiguousarray(
+        np.moveaxis(codes.reshape(moved.shape), (0, -1), (channel_axis, 1 - channel_axis))
+    ), scales
 
 
 def unshare_int8_weights(graph: Graph) -> None:

@@ -14,7 +14,7 @@ from bwe.errors import BweError, check_version
 from bwe.store.files import replacing
 from bwe.store.sources import BUNDLE
 
-VERSION = 2  # version 1 has no `rounded`
+VERSION = 3  # version 2 has no `bounded`, and version 1 no `rounded` either
 SUFFIX = ".calibration.json"
 
 log = logging.getLogger(__name__)
@@ -30,6 +30,7 @@ class Entry:
     limit: float
     band_snr_db: float
     int8: bool
+    bounded: bool = False
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,11 @@ class Calibration:
                 "s" * (len(unknown) == 1),
             )
         # Layers that share their weights cannot be told apart, so they get the most cautious of their entries.
-        return {x: max(e.limit for e in found) for x, found in entries.items() if all(e.int8 for e in found)}
+        return {
+            replace(layer, bounded=all(e.bounded for e in found)): max(e.limit for e in found)
+            for layer, found in entries.items()
+            if all(e.int8 for e in found)
+        }
 
     def rounds(self, matrices: list[Matrix]) -> list[Matrix]:
         """Those of a graph's `matrices` that are to be rounded."""

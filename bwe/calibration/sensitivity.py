@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,6 +25,9 @@ CHECK_CLIPS = 8
 LEAST_WORK_SHARE = 1e-3  # a smaller layer saves no time in INT8, and can still spoil a quiet signal
 SETTLED_DB = 10.0  # above the target: such a layer is so harmless in INT8 that its weights alone are not tried
 ROUNDING_MARGIN_DB = 3.0  # above the target, so that no one matrix uses up all the noise that is allowed
+LEAST_BOUNDED = 65536  # weights; a smaller layer gains a microsecond at most
+
+type Choice = Sequence[Layer | Matrix]
 
 
 def calibrate(
@@ -51,7 +54,7 @@ def calibrate(
     sizes = ranges.gather(model, list(dict.fromkeys(x.activation for x in layers)), [*clips, *extremes.values()])
     limit_of = {name: ranges.METHODS[method](values) if values.any() else 0.0 for name, values in sizes.items()}
 
-    def snr_db(reference: Reference, chosen: Sequence[Layer | Matrix]) -> float:
+    def snr_db(reference: Reference, chosen: Choice) -> float:
         limits = {x: limit_of[x.activation] for x in chosen if isinstance(x, Layer)}
         rounded = [x for x in chosen if isinstance(x, Matrix)]
         return reference.error_of_graph(quantize(model, limits, rounded)).band_snr_db
@@ -73,20 +76,34 @@ def calibrate(
     bearable: list[Layer | Matrix] = [x for x in layers if alone[x] >= target_db and x.multiply_adds >= least_work]
     bearable += [matrix for matrix in matrices if alone[matrix] >= target_db + ROUNDING_MARGIN_DB]
     ranked = sorted(bearable, key=lambda x: 10 ** (-alone[x] / 10) / x.multiply_adds)
-    with progress("layers together", "trial", total=len(ranked).bit_length()) as trials:
-        thorough = Reference.of(model, spread(CHECK_CLIPS) | extremes)
+    thorough = Reference.of(model, spread(CHECK_CLIPS) | extremes)
 
-        def falls_short(last: int) -> bool:
-            found = snr_db(thorough, ranked[: last + 1])
-            trials.update()
-            return found < target_db
+    def most(label: str, count: int, choose: Callable[[int], Choice]) -> Choice:
+        """The choice of the largest number, up to `count`, that meets the target."""
+        with progress(label, "trial", total=count.bit_length()) as trials:
 
-        count = bisect.bisect(range(len(ranked)), False, key=falls_short)
-    if not count:
+            def falls_short(last: int) -> bool:
+                found = snr_db(thorough, choose(last + 1))
+                trials.update()
+                return found < target_db
+
+            return choose(bisect.bisect(range(count), False, key=falls_short))
+
+    narrow = most("layers together", len(ranked), lambda count: ranked[:count])
+    if not narrow:
         raise BweError(f"no layer of this model keeps {target_db:g} dB of band SNR in INT8; use --precision fp16")
-    chosen = ranked[:count]
+    # What is left of the allowance buys 16-bit sums, for large layers that are harmless.
+    large = [x for x in narrow if isinstance(x, Layer) and x.can_be_bounded and x.size >= LEAST_BOUNDED]
+    large = [x for x in large if alone[x] >= target_db + SETTLED_DB]
+
+    def bounding(count: int) -> Choice:
+        return [replace(x, bounded=True) if isinstance(x, Layer) and x in large[:count] else x for x in narrow]
+
+    chosen = most("16-bit sums", len(large), bounding)
+    limits = {name: float(f"{limit:.5g}") for name, limit in limit_of.items()}
     entries = [
-        Entry(x.name, x.size, x.norm, float(f"{limit_of[x.activation]:.5g}"), alone[x], x in chosen) for x in layers
+        Entry(x.name, x.size, x.norm, limits[x.activation], alone[x], x in narrow, replace(x, bounded=True) in chosen)
+        for x in layers
     ]
     own = feeder.contract.member()
     rounded = [RoundedEntry(x.name, x.size, x.norm, alone[x], x.carried) for x in matrices if x in chosen]

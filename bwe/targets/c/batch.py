@@ -18,8 +18,9 @@ from bwe.targets.c.tiling import InTurn, Move, Pack, Tile, Together, interleaved
 
 _CALLS_A_LOOP = 48  # over the streams: few enough that their code and weights stay cached for the next stream
 _LARGE_BLOCK = 16384  # bytes of a stream's state; many streams' blocks of this size outgrow the last cache
-_MOST_LARGE_BLOCKS = 8  # of a stream, that wait to be fetched
+_QUEUED_BYTES = 24  # of a `fetch_block`
 _LINE_BYTES = 64
+_PRODUCTS_A_FETCH = 12  # of vectors, which take about as long as main memory needs for a line
 
 
 @dataclass(frozen=True)
@@ -50,11 +51,17 @@ class _Call:
         return (self.work.own, self.work.scratch) if isinstance(self.work, Move) else (self.work.codes, self.work.quads)
 
     @property
-    def turns(self) -> int:
-        """Of the innermost loop, if this is a product for the whole tile."""
-        if not isinstance(self.work, Nest) or self.in_turn or not self.work.inner or self.work.lanes.reduces:
+    def fetches_a_turn(self) -> int:
+        """The lines that memory can give in a turn of its innermost loop, if this is a product for the whole tile."""
+        work = self.work
+        if not isinstance(work, Nest) or self.in_turn or not work.inner or work.lanes.reduces:
             return 0
-        return math.prod(loop.size for loop in (*self.work.outer, *self.work.inner))
+        return math.ceil(work.taps.size * work.rows.size * work.lanes.size / work.width / _PRODUCTS_A_FETCH)
+
+    @property
+    def fetches(self) -> int:
+        loops = (*self.work.outer, *self.work.inner) if isinstance(self.work, Nest) else ()
+        return self.fetches_a_turn * math.prod(loop.size for loop in loops)
 
 
 def generate_tile(source: GeneratedC) -> GeneratedTile:
@@ -76,11 +83,10 @@ def generate_tile(source: GeneratedC) -> GeneratedTile:
     writer = _Writer(tile, own, Memory(_lives(tile, groups)), Unit(source.target))
     statements = [*writer.statements(groups), _for_each_stream(own.turns())]
     parameters = {"w": "const unsigned char *", "t": "unsigned char *", "streams": "void *const *"}
-    facts = {"TILE": tile.streams, "POINTERS": 1 + len(own.signals), "BLOCKS": tile.streams * _MOST_LARGE_BLOCKS}
-    facts["QUEUE_OFFSET"] = writer.memory.size
+    facts = {"TILE": tile.streams, "POINTERS": 1 + len(own.signals), "QUEUE_OFFSET": writer.memory.size}
     helpers = "".join(f"#define {name} {value}\n" for name, value in facts.items())
     text = writer.unit.text("run_tile", parameters, statements, helpers + (TEMPLATES / "tile.c").read_text("utf-8"))
-    queue_bytes = _LINE_BYTES + 16 * facts["BLOCKS"]
+    queue_bytes = _LINE_BYTES + _QUEUED_BYTES * writer.longest_queue
     return GeneratedTile(text, writer.memory.weights, tile.streams, writer.memory.size + queue_bytes)
 
 
@@ -116,12 +122,13 @@ def _for_each_stream(statements: Sequence[str]) -> str:
     return "\n".join(["LOOP (s, TILE) {", "    STREAM(s);", *(f"    {line}" for line in statements), "  }"])
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Writer:
     tile: Tile
     own: Memory
     memory: Memory
     unit: Unit
+    longest_queue: int = 0  # in blocks
 
     def address(self, view: View, in_turn: bool) -> str:
         if is_own(view):
@@ -134,21 +141,37 @@ class _Writer:
         statements: list[str] = []
         start = 0
         for end, group in enumerate(groups):
-            large = [block for call in group for block in call.blocks if block[1] >= _LARGE_BLOCK][:_MOST_LARGE_BLOCKS]
-            if large and (turns := sum(earlier[0].turns for earlier in groups[start:end])):
-                step = min(_LINE_BYTES, math.ceil(self.tile.streams * sum(size for _, size in large) / turns))
-                queued = [f"enqueue(QUEUE, {self.own.address(view)}, {size});" for view, size in large]
-                statements += [f"start_queue(QUEUE, {step});", _for_each_stream(queued)]
-                statements += [self.statement(each, fetching=True) for each in groups[start : end + 1]]
+            products = [index for index in range(start, end) if groups[index][0].fetches]
+            if products and any(size >= _LARGE_BLOCK for call in group for _, size in call.blocks):
+                fetching = groups[products[0] : end + 1]
+                statements += [self.statement(each, fetching=False) for each in groups[start : products[0]]]
+                statements += [*self.queued(fetching), *(self.statement(each, fetching=True) for each in fetching)]
                 start = end + 1
         return statements + [self.statement(group, fetching=False) for group in groups[start:]]
+
+    def queued(self, groups: Sequence[Sequence[_Call]]) -> list[str]:
+        """The statements that fill the queue with the state of these groups, at the pace of their products."""
+        states = [self.blocks(group) for group in groups]
+        total = self.tile.streams * sum(size + _LINE_BYTES for blocks in states for _, size in blocks)
+        step = min(_LINE_BYTES, math.ceil(total / sum(group[0].fetches for group in groups)))
+        statements, count = [], 0
+        for blocks in filter(None, states):
+            place = f"QUEUE->blocks + s * {len(blocks)}"
+            lines = [f"enqueue({place} + {i}, {at}, {size}, {step});" for i, (at, size) in enumerate(blocks, count)]
+            statements.append(_for_each_stream(lines))
+            count += self.tile.streams * len(blocks)
+        self.longest_queue = max(self.longest_queue, count + 1)
+        return [*statements, f"start_queue(QUEUE, {count});"]
+
+    def blocks(self, calls: Sequence[_Call]) -> list[tuple[str, int]]:
+        return list(dict.fromkeys((self.own.address(view), size) for call in calls for view, size in call.blocks))
 
     def statement(self, group: Sequence[_Call], fetching: bool) -> str:
         if not group[0].in_turn:
             return self.call(group[0], fetching)
         lines: list[str] = []
         for call in group:
-            small = ((self.own.address(view), size) for view, size in call.blocks if size < _LARGE_BLOCK)
+            small = [] if fetching else [block for block in self.blocks([call]) if block[1] < _LARGE_BLOCK]
             fetches = (f"FETCH_FOR_NEXT_STREAM({address}, {size});" for address, size in small)
             lines += [*(line for line in fetches if line not in lines), self.call(call, fetching)]
         return _for_each_stream(lines)
@@ -160,7 +183,8 @@ class _Writer:
         if isinstance(work, Pack):
             bits, count = 8 * work.codes.buffer.dtype.itemsize, work.quads.buffer.size // self.tile.streams
             return f"pack_{bits}({', '.join(addresses)}, {count});"
-        if not (fetching and call.turns):
+        if not (fetching and call.fetches_a_turn):
             return self.unit.call(function_text(work), addresses)
         outer, _, innermost = function_text(work).removeprefix("(").rpartition("LOOP (")
-        return self.unit.call(f"(fetch_queue *queue, {outer}FETCHING_LOOP ({innermost}", ["QUEUE", *addresses])
+        text = f"(fetch_queue *queue, {outer}FETCHING_LOOP ({call.fetches_a_turn}, {innermost}"
+        return self.unit.call(text, ["QUEUE", *addresses])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,7 +10,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from bwe.targets.c.expression import BOOL, DOTS, DOUBLE, FLOAT, INT, PAIR, QUAD, REDUCTIONS, Expr
+from bwe.targets.c.codelets import Codelet, Sum
+from bwe.targets.c.expression import BOOL, DOUBLE, FLOAT, INT, PAIR, QUAD, REDUCTIONS, Expr
 from bwe.targets.c.schedule import Loop, Nest
 
 _LINE_BYTES, _PREFETCH_BYTES = 64, 4096
@@ -88,6 +90,8 @@ class _Function:
             if reduction is None:
                 for point in self.tile():
                     self.store(point)
+            elif nest.codelet:
+                self.run_codelet(reduction, nest.codelet)
             elif nest.lanes.reduces:
                 self.reduce_along(reduction)
             else:
@@ -234,8 +238,8 @@ class _Function:
     def accumulate(self, reduction: Expr, total: _Value, point: _Point, skipped: int = 0) -> None:
         """Add the term at `point` to `total`, without its first `skipped` lanes."""
         op, body = _combiner(reduction), reduction.args[0]
-        if op == "dot":
-            op, terms = DOTS[int(body.value)], [self.evaluate(arg, point) for arg in body.args]
+        if body.dot:
+            op, terms = body.dot, [self.evaluate(arg, point) for arg in body.args]
         elif op == "add" and body.op == "mul" and body.kind != INT and not skipped:
             op, terms = "fma", [self.evaluate(arg, point) for arg in body.args]
         else:
@@ -253,6 +257,18 @@ class _Function:
                 for line in range(0, step, _LINE_BYTES):
                     self.line(f"prefetch({self.pointers[slot]}, {_PREFETCH_BYTES + line});")
 
+    def add_runs(self, reduction: Expr, totals: Sequence[_Value]) -> None:
+        """Sum the taps in 16 bits, and only then widen them."""
+        width, runs = self.nest.width, []
+        for point in self.tile():
+            terms = [self.evaluate(arg, point) for arg in reduction.args[0].args]
+            runs.append(self.variable("r", self.call("start_run", terms, width), _SUMS, width))
+        for tap in range(1, self.nest.taps.size):
+            for run, point in zip(runs, self.tile(tap), strict=True):
+                self.accumulate(reduction, run, point)
+        for total, run in zip(totals, runs, strict=True):
+            self.line(f"end_run_{width}(&{total.name}, {run.name});")
+
     def reduce_across(self, reduction: Expr) -> None:
         nest, points, op = self.nest, self.tile(), _combiner(reduction)
         starts = [self.evaluate(reduction.args[1], point) if reduction.args[1:] else None for point in points]
@@ -260,9 +276,12 @@ class _Function:
         chains += [[self.accumulator(reduction) for _ in points] for _ in range(1, nest.chains)]
         with self.loops(nest.inner):
             self.prefetch()
-            for tap in range(nest.taps.size):
-                for total, point in zip(chains[tap % nest.chains], self.tile(tap), strict=True):
-                    self.accumulate(reduction, total, point)
+            if reduction.args[0].dot == "dotr":
+                self.add_runs(reduction, chains[0])
+            else:
+                for tap in range(nest.taps.size):
+                    for total, point in zip(chains[tap % nest.chains], self.tile(tap), strict=True):
+                        self.accumulate(reduction, total, point)
         for point, *totals in zip(points, *chains, strict=True):
             if op == "dot":
                 totals = [self.let(self.call("dot_sum", [total], nest.width), FLOAT, nest.width) for total in totals]
@@ -270,6 +289,26 @@ class _Function:
                 text = self.call("add" if op == "dot" else op, totals[:2], nest.width)
                 totals = [*totals[2:], self.let(text, reduction.kind, nest.width)]
             point.known[reduction] = totals[0]
+            self.store(point)
+
+    def run_codelet(self, reduction: Expr, codelet: Codelet) -> None:
+        nest, width = self.nest, self.nest.width
+
+        @functools.cache
+        def name(value: Sum | int) -> str:
+            if isinstance(value, int):
+                point = _Point([(nest.taps, value)], nest.lanes, width)
+                return self.widened(self.evaluate(reduction.args[0], point), width)
+            terms = (
+                f"{'-' if factor < 0 else '+'} {name(term)}" + f" * {literal(abs(factor), FLOAT)}" * (abs(factor) != 1)
+                for factor, term in value.terms
+            )
+            return self.let(" ".join(terms).removeprefix("+ ") or "{0}", FLOAT, width).name
+
+        for row, total in codelet.items():
+            point = _Point([(nest.rows, row)], nest.lanes, width)
+            start = [self.widened(self.evaluate(arg, point), width) for arg in reduction.args[1:]]
+            point.known[reduction] = self.let(" + ".join([name(total), *start]), FLOAT, width)
             self.store(point)
 
     def reduce_along(self, reduction: Expr) -> None:

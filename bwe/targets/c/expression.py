@@ -22,8 +22,9 @@ DTYPES: dict[str, np.dtype] = {
 # Four 8-bit integers or two of 16, carried through float registers as bits until a dot-product instruction reads them.
 QUAD = np.dtype("V4")
 PAIR = np.dtype("V2")  # two 8-bit integers, which a load widens to 16 bits each
-# A `dot` node's value is its place here: by the first operand's signed bytes, unsigned bytes or 16-bit words.
-DOTS = ("dots", "dotu", "dotw")
+# A `dot` node's value is its place here: by the first operand's signed bytes, unsigned bytes or 16-bit words,
+# or by unsigned bytes into the 16-bit sums of `bwe.graph.runs`.
+DOTS = ("dots", "dotu", "dotw", "dotr")
 
 REDUCTIONS = {"reduce_add", "reduce_mul", "reduce_max", "reduce_min", "reduce_dot"}
 # Rough vector instructions an operation; those not listed take one.
@@ -133,8 +134,23 @@ class Expr:
         """The reduction inside; an expression holds at most one."""
         return next((node for node in self.nodes() if node.op in REDUCTIONS), None)
 
+    @property
+    def dot(self) -> str | None:
+        """Which of the DOTS this node is."""
+        return DOTS[int(self.value)] if self.op == "dot" else None
+
     def cost(self) -> int:
         return sum(_COSTS.get(node.op, 1) for node in self.nodes())
+
+    def replacing(self, old: Expr, new: Expr) -> Expr:
+        done = {old: new}
+
+        def rebuild(node: Expr) -> Expr:
+            if node not in done:
+                done[node] = replace(node, args=tuple(map(rebuild, node.args)))
+            return done[node]
+
+        return rebuild(self)
 
     def with_views(self, change: Callable[[View], View]) -> Expr:
         done: dict[Expr, Expr] = {}

@@ -41,6 +41,18 @@ def natural_order(shape: Shape, expr: Expr) -> list[int]:
     return units + axes
 
 
+def filling_order(shape: Shape, order: Sequence[int], lanes: int) -> list[int]:
+    """`order`, but if its innermost axis would waste part of a vector, one that is exactly a vector goes there.
+
+    The outermost stays. Attention's heads can be such an axis, and then no sum or softmax has to cross lanes.
+    """
+    axes = [axis for axis in order[1:] if shape[axis] > 1]
+    whole = [axis for axis in axes if shape[axis] == lanes]
+    if not whole or shape[axes[-1]] % lanes == 0:
+        return list(order)
+    return [*(axis for axis in order if axis != whole[-1]), whole[-1]]
+
+
 def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
     """Split a reshape into the shortest runs of old and new axes that hold the same elements."""
     sources = [axis for axis, size in enumerate(old) if size != 1]

@@ -12,8 +12,9 @@ import numpy as np
 from bwe.contract import is_state, next_state
 from bwe.graph.editable import Graph, History, Node
 from bwe.runtime.native import UnsupportedOperatorError
+from bwe.targets.c.coarse import fits_half
 from bwe.targets.c.expression import DTYPES, STORABLE, Buffer, Expr, Kernel, Role, Shape, View, kind_of
-from bwe.targets.c.layout import LANES, dense_strides
+from bwe.targets.c.layout import LANES, dense_strides, filling_order
 from bwe.targets.c.ops import RULES, Operation
 from bwe.targets.c.target import Target
 from bwe.targets.c.tensor import Tensor, concat
@@ -21,6 +22,7 @@ from bwe.targets.c.tensor import Tensor, concat
 _OLDEST_OPSET = 13
 # A history of this many hops or more lives in a ring. A shorter one is copied, which keeps the work in the L1 cache.
 _RING_HOPS = 8
+_NARROW_RING = 8192  # elements; from there on, fetching a window takes longer than widening it
 
 
 @dataclass(frozen=True)
@@ -126,9 +128,14 @@ class _Lowering:
     def ring(self, node: History, new: Tensor) -> Tensor:
         """The ring holds everything twice, one turn apart, so that a window never wraps and nothing is ever moved."""
         old, (stored, shape) = self.states.pop(node.inputs[0]), self.graph.types[node.outputs[0]]
-        dtype, turn = stored if stored == np.float16 else DTYPES[old.kind], node.hops * new.size
+        turn = node.hops * new.size
+        is_coarse = self.target.halves and turn >= _NARROW_RING and fits_half(new.expr)
+        dtype = np.dtype(np.float16) if stored == np.float16 or is_coarse else DTYPES[old.kind]
         ring = Buffer(2 * turn, dtype, Role.STATE, ring=(node.hops, new.size * dtype.itemsize))
-        strides = dense_strides(shape, _time_outermost(new, node.axis))
+        order = _time_outermost(new, node.axis)
+        if turn >= _NARROW_RING:
+            order = filling_order(new.shape, order, self.target.lanes)
+        strides = dense_strides(shape, order)
         window = Tensor(shape, Expr("load", old.kind, view=View(ring, turn - old.size, strides)))
         self.rings[node.inputs[0]] = window.view
         newest = window.slice(node.axis, node.length, node.step)

@@ -8,7 +8,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bwe.targets.c.expression import BOOL, DOTS, FLOAT, PAIR, QUAD, SCALAR_OPERATIONS, Buffer, Expr, Kernel, Role, View
+from bwe.graph.runs import BLOCK
+from bwe.targets.c.codelets import Codelet, find_codelet, operations
+from bwe.targets.c.expression import BOOL, FLOAT, PAIR, QUAD, SCALAR_OPERATIONS, Buffer, Expr, Kernel, Role, View
 from bwe.targets.c.layout import dense_strides
 from bwe.targets.c.target import Target
 
@@ -18,6 +20,7 @@ VECTOR_DTYPES = {np.dtype(name) for name in ("float32", "float16", "int16", "int
 _UNROLLED_TAPS = 9  # a 3 x 3 kernel, and any shorter one, runs without a loop
 _UNROLLED_OPERATIONS = 24  # in a loop's body: enough to hide its counting, and few enough for the instruction cache
 _TALLEST_TILE = 12  # rows, each with an address: x86-64 has 16 integer registers
+_ROWS_OF_RUNS = 4
 _CHAINS = 8  # independent sums that hide a multiply-add's latency on two pipes
 _LATENCY_CYCLES = 4  # of a multiply-add, on recent x86 and Arm cores
 _L1_BYTES = 32768  # the smallest data cache among them
@@ -53,14 +56,15 @@ class Nest:
     width: int
     chains: int = 1  # sums that take turns over the taps
     row_width: int = 1  # when lanes are reduced, the rows' results form vectors of this width
+    codelet: Codelet | None = None  # makes the rows from the taps, in place of a constant factor of the reduction
 
     def shares(self, slot: int) -> bool:
         """Whether several of the tile's rows use the same elements of an operand."""
-        return self.rows.size > 1 and self.rows.strides[slot] in (0, self.taps.strides[slot])
+        return self.rows.size > 1 and not self.codelet and self.rows.strides[slot] in (0, self.taps.strides[slot])
 
     def transposes(self, slot: int) -> bool:
         """Whether an operand's lanes are scattered, but its rows make it a square block of whole vectors."""
-        square = self.rows.size == self.width > 1 and not self.lanes.reduces
+        square = self.rows.size == self.width > 1 and not self.lanes.reduces and not self.codelet
         return square and slot > 0 and self.rows.strides[slot] == 1 and self.lanes.strides[slot] not in (0, 1)
 
 
@@ -84,6 +88,7 @@ class _Planner:
         self.fixed = [_repackable(view, kernel.expr) for view in (kernel.out, *views)]
         self.free = [loop for loop in loops if not loop.reduces]
         self.reduced = [loop for loop in loops if loop.reduces]
+        self.largest = max(self.body_slots or [0], key=lambda slot: self.accesses[slot].buffer.nbytes)
         self.unit = Loop(1, (0,) * len(self.accesses))
 
     def _vectorises(self, loop: Loop, root: Expr) -> bool:
@@ -104,6 +109,7 @@ class _Planner:
         vectors = [loop for loop in self.free if loop.size >= 4 and self._vectorises(loop, self.expr)]
         for loop in vectors:
             yield from self._across(loop, self._width(loop.size))
+            yield from self._as_codelet(loop, self._width(loop.size))
         if not any(loop.strides[0] == 1 for loop in vectors) and not (vectors and self.body.op == "dot"):
             yield from self._across(self.free[-1] if self.free else self.unit, 1)
         for loop in self.reduced:
@@ -125,12 +131,14 @@ class _Planner:
             return
         # A quarter of the registers is left for operands, and nearly all for a body that has values of its own.
         budget = self.target.registers * 3 // 4 if width > 1 and self.body_cost <= 2 else 4
-        product = self.body.op == "dot" and DOTS[int(self.body.value)] == "dotw"  # has a register until it is added
+        product = self.body.dot in ("dotw", "dotr")  # has a register until it is added
         for rows in others or [self.unit]:
             for count in _tile_sizes(vectors, budget):
                 fitting = (n for n in _tile_sizes(rows.size, budget // count) if n <= _TALLEST_TILE)
                 for height in sorted(fitting)[-3:]:
-                    if count * height + min(count, height) + product < self.target.registers:
+                    # Runs use up weights faster than they come, unless each serves several rows at once.
+                    starves = self.body.dot == "dotr" and height < min(rows.size, _ROWS_OF_RUNS)
+                    if count * height + min(count, height) + product < self.target.registers and not starves:
                         yield self._tiled(lanes, width, count, rows, height)
 
     def _tiled(self, lanes: Loop, width: int, count: int, rows: Loop, height: int) -> list[Nest]:
@@ -147,6 +155,32 @@ class _Planner:
                 nests.append(Nest(self.expr, accesses, outer, inner, taps, row_tile, lane_tile, width, chains))
         return nests
 
+    def _as_codelet(self, lanes: Loop, width: int) -> Iterator[list[Nest]]:
+        """The product with a small matrix as straight-line code, in which each lane has inputs of its own."""
+        reduction = self.reduction
+        if not reduction or (reduction.op, self.body.op, len(self.reduced)) != ("reduce_add", "mul", 1):
+            return
+        (taps,), (signal, factor) = self.reduced, self.body.args
+        if factor.view is None or not self.fixed[slot := self.slot[factor.view]] or lanes.strides[slot]:
+            return
+        varying = [loop for loop in self.free if loop.strides[slot]]
+        if len(varying) != 1 or any(varying[0].strides[self.slot[view]] for view in signal.views()):
+            return
+        (rows,), expr = varying, self.expr.replacing(self.body, signal)
+        matrix = replace(self.accesses[slot], strides=(rows.strides[slot], taps.strides[slot]))
+        if factor.view in expr.views() or not (codelet := find_codelet(matrix.array((rows.size, taps.size)))):
+            return
+        slots = [0, *(self.slot[view] for view in expr.views())]
+        nests = []
+        for start, blocks, tile in _cut(lanes, width, width):
+            accesses = _advanced(self.accesses, lanes, start)
+            loops = (*(loop for loop in self.free if loop is not lanes and loop is not rows), blocks, taps, rows, tile)
+            *outer, t, r, v = (replace(loop, strides=tuple(loop.strides[kept] for kept in slots)) for loop in loops)
+            nests.append(
+                Nest(expr, tuple(accesses[i] for i in slots), tuple(outer), (), t, r, v, width, codelet=codelet)
+            )
+        yield nests
+
     def _rereads(self, loop: Loop) -> bool:
         """Whether every turn of `loop` reads the same constants, and they outgrow the L1 cache."""
         same = (self.accesses[slot] for slot in self.body_slots if self.fixed[slot] and not loop.strides[slot])
@@ -157,6 +191,9 @@ class _Planner:
         if not self.reduced:
             return (), self.unit, 1
         *inner, last = self.reduced
+        if self.body.dot == "dotr":  # the taps are one run
+            taps = BLOCK // QUAD.itemsize
+            return (*inner, last.blocks(last.size // taps, taps)), replace(last, size=taps), 1
         if last.size <= _UNROLLED_TAPS and (last.size * sums <= _UNROLLED_OPERATIONS or any(self._slides(last, rows))):
             return tuple(inner), last, 1
         chains = next(n for n in (8, 4, 3, 2, 1) if last.size % n == 0 and (n == 1 or n * sums <= _CHAINS + 1))
@@ -178,7 +215,7 @@ class _Planner:
                 for start, blocks, tile in _cut(rows, height, 1):
                     row_width = tile.size if vector and tile.size in (4, 8) else 1
                     accesses = _advanced(self.accesses, rows, start)
-                    outer = (*others, blocks)
+                    outer = tuple(sorted((*others, blocks), key=lambda loop: -abs(loop.strides[self.largest])))
                     nests.append(Nest(self.expr, accesses, outer, inner, self.unit, tile, lanes, width, 1, row_width))
                 yield nests
 
@@ -190,16 +227,24 @@ class _Planner:
         def moves(slot: int) -> float:
             """Loads or stores of one access in a tile."""
             stride = nest.lanes.strides[slot]
-            gathered = stride not in ((-1, 0, 1) if slot else (0, 1)) and not self.fixed[slot]
+            gathered = stride not in ((-1, 0, 1) if slot else (0, 1)) and (nest.codelet or not self.fixed[slot])
             each = (math.log2(nest.width) if nest.transposes(slot) else 2 * nest.width) if gathered else 1
             count = vectors * each if stride else 1
             return count * (nest.rows.size if nest.rows.strides[slot] else 1)
 
+        tiles = math.prod(loop.size for loop in nest.outer)
+        if nest.codelet:  # its values spill, and its code is long
+            work: float = operations(nest.codelet) + nest.taps.size * (self.body_cost - 1)
+            reads = nest.taps.size * sum(
+                moves(slot) for slot in range(1, len(nest.accesses)) if not nest.rows.strides[slot]
+            )
+            return tiles * (work + reads) / 2 + tiles * moves(0) + self.target.nest_cycles + work
         loads = sum(
             moves(slot) * (1 + (nest.taps.size - 1) / nest.rows.size if slides else nest.taps.size)
             for slot, slides in zip(self.body_slots, self._slides(nest.taps, nest.rows), strict=True)
         )
-        operations = results * nest.taps.size * self.body_cost
+        widened = sum(moves(slot) for slot in self.body_slots if self.accesses[slot].buffer.dtype == PAIR)
+        work = (results * self.body_cost + widened / 2) * nest.taps.size
         latency = (
             _LATENCY_CYCLES * (vectors if nest.lanes.reduces else nest.taps.size / nest.chains) if nest.inner else 0
         )
@@ -207,13 +252,12 @@ class _Planner:
         panel_bytes = 4 * nest.taps.size * nest.lanes.size
         # A panel that outgrows the L1 cache is fetched again for every tile of rows, so taller tiles pay.
         fetch = panel_bytes / _L2_BYTES_A_CYCLE if steps * panel_bytes > _L1_BYTES and len(self.free) > 1 else 0
-        step = max(operations / 2, loads / 2, latency, fetch) + loads / 8 + 0.5  # of equals, the fewer loads and turns
+        step = max(work / 2, loads / 2, latency, fetch) + loads / 8 + 0.5  # of equals, the fewer loads and turns
         if nest.lanes.reduces:
             finish = 1.5 * (nest.rows.size + math.log2(nest.width)) + nest.rows.size / nest.row_width
         else:
             finish = moves(0) + _LATENCY_CYCLES * bool(nest.inner)
-        tiles = math.prod(loop.size for loop in nest.outer)
-        return tiles * (steps * step + finish) + self.target.nest_cycles + operations / 2 + results
+        return tiles * (steps * step + finish) + self.target.nest_cycles + work / 2 + results
 
 
 def _tile_sizes(total: int, most: int) -> list[int]:

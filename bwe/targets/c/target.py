@@ -25,6 +25,11 @@ class Target:
         """Whether it has dot products of 16-bit words, as x86 and WebAssembly do."""
         return self.words_from is not None or self.lanes > 4
 
+    @property
+    def runs(self) -> bool:
+        """Whether its quickest product of bytes gives 16-bit sums, as on x86 from AVX2 until VNNI."""
+        return self.dot == "signed" and self.lanes > 4
+
     @staticmethod
     def of(macros: Collection[str]) -> Target:
         """The target that a compiler's predefined macros describe."""

@@ -101,8 +101,11 @@ class Tile:
         self.pitch: dict[Buffer, int] = {}
         self._buffers: dict[Buffer, Buffer] = {}
         self._quads: dict[Buffer, Buffer] = {}  # by one stream's codes
+        self._staged: dict[tuple[Buffer, int, int], View] = {}  # by a stretch of own memory, its copy in scratch
         for kernel in program.kernels:
             self._add(kernel)
+            written = kernel.out.buffer.root()[0]
+            self._staged = {key: copy for key, copy in self._staged.items() if key[0].root()[0] is not written}
 
     def _add(self, kernel: Kernel) -> None:
         if self.interleaved and (move := self._move(kernel)):
@@ -117,9 +120,10 @@ class Tile:
         staged = {}
         for view in filter(is_own, kernel.expr.views()):
             start, count = _span(view, kernel)
-            staged[view] = copy = View(Buffer(count, view.buffer.dtype), -start, view.strides)
-            source = View(view.buffer, view.offset + start, (1,))
-            self._add_copy(View(copy.buffer, 0, (1,)), source, (count,), _kind(view, kernel.expr))
+            if (key := (view.buffer, view.offset + start, count)) not in self._staged:
+                self._staged[key] = copy = View(Buffer(count, view.buffer.dtype), 0, (1,))
+                self._add_copy(copy, View(*key[:2], (1,)), (count,), _kind(view, kernel.expr))
+            staged[view] = View(self._staged[key].buffer, -start, view.strides)
         out = kernel.out
         if is_own(out):
             start, count = _span(out, kernel)

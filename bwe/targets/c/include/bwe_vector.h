@@ -319,6 +319,29 @@ INLINE I N(dotw)(I sum, F a, F b) {
   return sum + ((I)((U)a << 16) >> 16) * ((I)((U)b << 16) >> 16) + ((I)a >> 16) * ((I)b >> 16);
 #endif
 }
+
+#if defined(X86) && defined(__AVX2__) && (W < 16 || defined(__AVX512BW__))
+/* The runs fill the registers, so the sums wait in memory. The empty statements hold the compiler to this order. */
+INLINE I N(start_run)(F a, F b) {
+  I run = (I)X86(maddubs_epi16)((XI)a, (XI)b);
+  __asm__ volatile("" : "+v"(run));
+  return run;
+}
+INLINE I N(dotr)(I run, F a, F b) {
+  run = (I)X86(add_epi16)((XI)run, X86(maddubs_epi16)((XI)a, (XI)b));
+  __asm__ volatile("" : "+v"(run));
+  return run;
+}
+INLINE void N(end_run)(I *sum, I run) {
+  *sum += (I)X86(madd_epi16)((XI)run, X86(set1_epi16)(1));
+  __asm__ volatile("" : "+m"(*sum));
+}
+#else
+INLINE I N(start_run)(F a, F b) { return N(dotu)((I){0}, a, b); }
+INLINE I N(dotr)(I run, F a, F b) { return N(dotu)(run, a, b); }
+INLINE void N(end_run)(I *sum, I run) { *sum += run; }
+#endif
+
 INLINE F N(dot_sum)(I sum) { return __builtin_convertvector(sum, F); }
 
 #undef W

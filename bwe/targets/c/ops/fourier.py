@@ -7,6 +7,7 @@ is a small product, which fills vectors better than the many short stages of a t
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from itertools import product
 
@@ -16,6 +17,7 @@ from bwe.targets.c.expression import FLOAT
 from bwe.targets.c.tensor import Tensor, pad
 
 _ROUNDING = 4e-7  # a few units in FP32's last place, against the largest entry
+_LONGEST_SIDE = 32  # complex points, that a codelet still takes
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,76 @@ class Fourier:
         x = _summed(x.reshape(count, phases, 2, 1, 1, span) * outer.reshape(phases, 2, 2, blocks, 1), 1, 2)
         parts = x.reshape(count, 2, -1).slice(2, 0, bins) * gains
         return (parts.move(1, 2) if self.interleaved else parts).reshape(count, -1)
+
+
+@dataclass(frozen=True)
+class Cosines:
+    """Neighbouring rows of a DCT-IV, which is the heart of an MDCT. Row `k` is `gains[k]` times frequency `first + k`.
+
+    It is a complex FFT of half the size between two rotations. Its data moves too much unless streams fill the vectors.
+    """
+
+    gains: np.ndarray
+    first: int
+    size: int
+    backwards: bool  # the columns
+
+    @staticmethod
+    def find(matrix: np.ndarray) -> Cosines | None:
+        (count, size), limit = matrix.shape, _ROUNDING * np.abs(matrix).max()
+        if size % 2 or not size // 2 <= count <= size or not 1 < _side(size // 2) >= size // 2 / _LONGEST_SIDE:
+            return None
+        ideal = np.cos(np.pi / size * np.outer(np.arange(size) + 0.5, np.arange(size) + 0.5))
+        for backwards in (False, True):
+            given = matrix[:, ::-1] if backwards else matrix
+            rows = ideal[(first := int(np.abs(ideal @ given[0]).argmax())) :][:count]
+            if len(rows) == count:
+                gains = (rows * given).sum(1) * 2 / size
+                if np.abs(rows * gains[:, None] - given).max() <= limit:
+                    return Cosines(gains, first, size, backwards)
+        return None
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        """`rows @ matrix`."""
+        count, size, half = rows.shape[0], self.size, self.size // 2
+        span = _side(half)
+        phases, padding = half // span, (self.first, size - self.first - len(self.gains))
+        # Even inputs are the real parts, and odd ones, backwards, the imaginary. The outputs are paired likewise.
+        x, gains = pad(rows, {1: padding}), np.pad(self.gains, padding)
+        turn = np.exp(-1j * np.pi * (np.arange(half) + 0.25) / size)
+        real, imaginary = (x.slice(1, *at).reshape(count, half, 1) for at in ((0, half, 2), (size - 1, half, -2)))
+        x = real * _constant(_pairs(turn * gains[::2])) + imaginary * _constant(_pairs(1j * turn * gains[::-2]))
+        # Point `step * phases + phase` meets bin `block * span + rest`.
+        x = _transformed(x.reshape(count, span, phases, 2).move(1, 2).copy(range(4)))
+        x = _rotated(x, _turns(phases, span, half).conj()).move(1, 2).copy(range(4))
+        x = _transformed(x).move(1, 2)
+        turn = np.exp(-1j * np.pi * np.arange(half) / size).reshape(phases, span)
+        result = Tensor.empty((count, size), FLOAT, range(2))
+        ordered = result.slice(1, size - 1, size, -1) if self.backwards else result
+        for part, (start, step, sign) in enumerate(((0, 2, 1), (size - 1, -2, -1))):
+            place = ordered.slice(1, start, half, step).reshape(count, phases, span, 1)
+            place.assign(_rotated(x, sign * turn).slice(3, part, 1))
+        return result
+
+
+def _side(size: int) -> int:
+    """The factor that is nearest to the square root from below."""
+    return max(n for n in range(1, math.isqrt(size) + 1) if size % n == 0)
+
+
+def _transformed(x: Tensor) -> Tensor:
+    """The DFT of `[..., points, 2]`, which are complex numbers."""
+    *others, points, _ = x.shape
+    turns = _turns(points, points, points).conj()
+    matrix = np.stack([np.stack([part.real, part.imag], 2) for part in (turns, 1j * turns)], 1)
+    terms = x.reshape(*others, 1, 2 * points) * _constant(matrix.reshape(2 * points, -1).T)
+    return _summed(terms, -1).reshape(*x.shape)
+
+
+def _rotated(x: Tensor, turns: np.ndarray) -> Tensor:
+    """The complex numbers `[..., 2]` times these."""
+    real, imaginary = (_constant(np.stack([part.real, part.imag], -1)) for part in (turns, 1j * turns))
+    return x.slice(-1, 0, 1) * real + x.slice(-1, 1, 1) * imaginary
 
 
 def _work(size: int, span: int, bins: int, lanes: int) -> int:

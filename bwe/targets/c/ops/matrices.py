@@ -6,8 +6,9 @@ import math
 
 import numpy as np
 
+from bwe.targets.c.codelets import find_codelet
 from bwe.targets.c.expression import DOTS, FLOAT, PAIR, QUAD, Buffer, Expr, Shape, View
-from bwe.targets.c.ops.fourier import Fourier
+from bwe.targets.c.ops.fourier import Cosines, Fourier
 from bwe.targets.c.target import Target
 from bwe.targets.c.tensor import Tensor, apply, concat, pad, take
 
@@ -35,8 +36,12 @@ def structured_product(x: Tensor, weights: Tensor, summed: int, target: Target) 
         result = concat([_sparse_product(rows, positions, entries) for positions, entries in groups], 1)
     elif target.rounded and (grid := _on_grid(matrix)):
         result = _rounded_product(x.reshape(-1, depth), *grid, target)
+    elif (order := _codelet_order(x, axes[0], summed, target)) and find_codelet(matrix.T):
+        return (x * weights).reduce("add", range(-summed, 0)).copy(order)  # the scheduler finds it again
     elif min(matrix.shape) < (_LEAST_INTERLEAVED_SIDE if target.interleaved else _LEAST_SIDE):
         return None
+    elif target.interleaved and (cosines := Cosines.find(matrix)):
+        result = cosines(x.reshape(-1, depth).stored())
     elif transform := Fourier.find(matrix, 1 if target.interleaved else target.lanes):
         result = transform(x.reshape(-1, depth).stored())
     elif factors := _butterflies(matrix, 1 if target.interleaved else block):
@@ -46,6 +51,15 @@ def structured_product(x: Tensor, weights: Tensor, summed: int, target: Target) 
     others = [size for axis, size in enumerate(x.shape) if axis != axes[0]]
     result = result.slice(1, 0, matrix.shape[1]).reshape(*others[:-summed], *[1] * summed, -1)
     return result.move(-1, axes[0])
+
+
+def _codelet_order(x: Tensor, outputs: int, summed: int, target: Target) -> list[int] | None:
+    """A layout of the result in which neighbours have inputs of their own, side by side, if `x` allows one."""
+    if target.interleaved:
+        return [*(axis for axis in range(x.rank) if axis != outputs), outputs]
+    inner = x.order()[-1]
+    fills = inner < x.rank - summed and x.shape[inner] >= target.lanes
+    return [*(axis for axis in range(x.rank) if axis != inner), inner] if fills else None
 
 
 def integer_sums(codes: View, shape: Shape, weights: np.ndarray, summed: int, dot: str) -> Tensor:

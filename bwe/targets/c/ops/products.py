@@ -9,7 +9,8 @@ from dataclasses import replace
 import numpy as np
 
 from bwe.graph.operators import einsum_labels
-from bwe.targets.c.expression import FLOAT, Buffer, Expr, Role, View
+from bwe.graph.runs import is_bounded
+from bwe.targets.c.expression import FLOAT, QUAD, Buffer, Expr, Role, View
 from bwe.targets.c.layout import LANES
 from bwe.targets.c.ops.matrices import integer_sums, structured_product
 from bwe.targets.c.ops.operation import Operation, rule
@@ -62,28 +63,36 @@ def _byte_product(x: Tensor, codes: Tensor, scale: np.ndarray, summed: int, targ
     if view is None or zero.op != "literal" or x_scale.op != "literal" or x.value is not None:
         return None
     uses = math.prod(np.broadcast_shapes(x.shape, weights.shape)) // weights.size
-    words = target.words_from is not None and uses >= target.words_from and view.buffer.role is Role.SCRATCH
-    group = 2 if words else 4
+    is_fresh = view.buffer.role is Role.SCRATCH  # so whatever writes the codes can write another type instead
+    dtype: np.dtype
+    if is_fresh and target.runs and is_bounded(weights):
+        dot, dtype, shift = "dotr", np.dtype(np.uint8), 128
+    elif is_fresh and target.words_from is not None and uses >= target.words_from:
+        dot, dtype, shift = "dotw", np.dtype(np.int16), 0
+    else:
+        dot, dtype, shift = "dotu" if target.dot == "unsigned" else "dots", view.buffer.dtype, 0
+    group = QUAD.itemsize // dtype.itemsize
     if (
         view.strides[-1] != 1
         or any(n % group for n in (depth, view.offset, *view.strides[:-1]))
         or weights.min() < -127
     ):
         return None
-    dot = "dotw" if words else "dotu" if target.dot == "unsigned" else "dots"
-    total = integer_sums(replace(view, buffer=_as_words(view.buffer)) if words else view, x.shape, weights, summed, dot)
+    total = integer_sums(replace(view, buffer=_stored_as(view.buffer, dtype, shift)), x.shape, weights, summed, dot)
     axes = tuple(range(x.rank - summed, x.rank))
-    if zero.value:
-        total = total - Tensor.constant(zero.value * weights.sum(axes, np.int64, keepdims=True), FLOAT)
+    if offset := zero.value + shift:
+        total = total - Tensor.constant(offset * weights.sum(axes, np.int64, keepdims=True), FLOAT)
     return total * Tensor.constant(scale * x_scale.value, FLOAT)
 
 
-def _as_words(codes: Buffer) -> Buffer:
-    """The same codes in 16 bits. Whichever of the two nothing reads is never written."""
-    if "words" not in codes.copies:
-        words = codes.copies["words"] = Buffer(codes.size, np.dtype(np.int16))
-        words.writers += [replace(kernel, out=replace(kernel.out, buffer=words)) for kernel in codes.writers]
-    return codes.copies["words"]
+def _stored_as(codes: Buffer, dtype: np.dtype, shift: int) -> Buffer:
+    """The same codes plus `shift`, in this type. Whichever of the two nothing reads is never written."""
+    if dtype != codes.dtype and dtype not in codes.copies:
+        copy = codes.copies[dtype] = Buffer(codes.size, dtype)
+        for kernel in codes.writers:
+            shifted = Expr("add", FLOAT, (kernel.expr, Expr("literal", FLOAT, value=shift))) if shift else kernel.expr
+            copy.writers.append(replace(kernel, out=replace(kernel.out, buffer=copy), expr=shifted))
+    return codes if dtype == codes.dtype else codes.copies[dtype]
 
 
 def matmul(a: Tensor, b: Tensor, target: Target) -> Tensor:
@@ -93,6 +102,10 @@ def matmul(a: Tensor, b: Tensor, target: Target) -> Tensor:
         return matmul(a.reshape(1, -1), b, target).reshape(*b.shape[:-2], b.shape[-1])
     if a.shape[-2] >= _ROWS_TO_TRANSPOSE and b.shape[-1] >= LANES and a.value is None and b.value is None:
         b = b if b.order()[-1] == b.rank - 1 else b.copy(range(b.rank))
+    if a.rank == b.rank > 2 and (inner := b.order()[-1]) < b.rank - 2 and a.value is None and b.value is None:
+        # The vectors run across matrices, so the other operand's must too.
+        order = [*(axis for axis in a.order() if axis != inner), inner]
+        a = a.copy(order) if a.shape[inner] > 1 and a.size < b.size and order != a.order() else a
     rank = max(a.rank, b.rank)
     rows = a.reshape(*[1] * (rank - a.rank), *a.shape[:-1], 1, a.shape[-1])
     columns = b.move(-1, -2).reshape(*[1] * (rank - b.rank), *b.shape[:-2], 1, b.shape[-1], b.shape[-2])

@@ -15,23 +15,37 @@
     direction(own, scratch, count);              \
   } while (0)
 
-INLINE void transpose(const float *const from[4], float *const to[4]) {
-  f4 a = load_float_4(from[0]), b = load_float_4(from[1]), c = load_float_4(from[2]), d = load_float_4(from[3]);
-  f4 even_ab = even_4(a, b), odd_ab = odd_4(a, b), even_cd = even_4(c, d), odd_cd = odd_4(c, d);
-  store_float_4(to[0], even_4(even_ab, even_cd));
-  store_float_4(to[1], even_4(odd_ab, odd_cd));
-  store_float_4(to[2], odd_4(even_ab, even_cd));
-  store_float_4(to[3], odd_4(odd_ab, odd_cd));
+/* Four vectors, transposed in each block of four lanes. */
+#define TRANSPOSE(W, v)                                                                                 \
+  do {                                                                                                  \
+    f##W e01 = even_##W(v[0], v[1]), o01 = odd_##W(v[0], v[1]), e23 = even_##W(v[2], v[3]), o23 = odd_##W(v[2], v[3]); \
+    v[0] = even_##W(e01, e23), v[1] = even_##W(o01, o23), v[2] = odd_##W(e01, e23), v[3] = odd_##W(o01, o23);          \
+  } while (0)
+#define UNROLLED(index, count) _Pragma("GCC unroll 4") for (int index = 0; index < count; index++)
+
+/* Four words of eight streams. With AVX2, a vector's halves belong to streams that are four apart. */
+INLINE void move_block(float *const own[8], ptrdiff_t i, float *scratch, int inwards) {
+#if BWE_LANES >= 8 && defined(__AVX2__)
+  f8 v[4];
+  UNROLLED (n, 4) v[n] = inwards ? (f8)_mm256_loadu2_m128(own[n + 4] + i, own[n] + i) : load_float_8(scratch + n * TILE);
+  TRANSPOSE(8, v);
+  UNROLLED (n, 4) inwards ? store_float_8(scratch + n * TILE, v[n]) : _mm256_storeu2_m128(own[n + 4] + i, own[n] + i, v[n]);
+#else
+  UNROLLED (half, 2) {
+    f4 v[4];
+    UNROLLED (n, 4) v[n] = load_float_4(inwards ? own[4 * half + n] + i : scratch + n * TILE + 4 * half);
+    TRANSPOSE(4, v);
+    UNROLLED (n, 4) store_float_4(inwards ? scratch + n * TILE + 4 * half : own[4 * half + n] + i, v[n]);
+  }
+#endif
 }
 
 INLINE void move(float *const *own, float *scratch, ptrdiff_t count, int inwards) {
-  ptrdiff_t i = 0;
-  for (; i + 4 <= count; i += 4)
-    _Pragma("GCC unroll 4") for (int s = 0; s < TILE; s += 4) {
-      float *const rows[] = {own[s] + i, own[s + 1] + i, own[s + 2] + i, own[s + 3] + i}, *at = scratch + i * TILE + s;
-      float *const columns[] = {at, at + TILE, at + 2 * TILE, at + 3 * TILE};
-      transpose((const float *const *)(inwards ? rows : columns), inwards ? columns : rows);
-    }
+  ptrdiff_t i = count / 4 * 4;
+  LOOP (group, TILE / 8) {
+    float *const *s = own + 8 * group, *const eight[8] = {s[0], s[1], s[2], s[3], s[4], s[5], s[6], s[7]};
+    LOOP (block, count / 4) move_block(eight, 4 * block, scratch + 4 * block * TILE + 8 * group, inwards);
+  }
   for (; i < count; i++)
     for (int s = 0; s < TILE; s++) {
       float *at = scratch + i * TILE + s;
@@ -91,33 +105,34 @@ INLINE void fetch(const void *start, ptrdiff_t bytes) {
   LOOP (line, (bytes + 63) / 64) prefetch(start, (uintptr_t)line * 64);
 }
 
-/* A processor drops most of a long burst of prefetches. So large blocks of state wait in a queue behind the scratch,
- * and each turn of a product's innermost loop fetches `step` bytes of them. */
+/* A processor drops most of a long burst of prefetches. So blocks of state wait in a queue behind the scratch, and
+ * each turn of a product's innermost loop fetches a few steps of them. The last block is cached, and has no end. */
 typedef struct {
-  uintptr_t step, first, count;
-  struct {
-    uintptr_t at, end;
-  } blocks[BLOCKS];
+  uintptr_t at, end, step;
+} fetch_block;
+
+typedef struct {
+  fetch_block now, *next, blocks[];
 } fetch_queue;
 
 #define QUEUE ((fetch_queue *)(void *)(t + QUEUE_OFFSET))
 
-INLINE void start_queue(fetch_queue *queue, uintptr_t step) { queue->step = step, queue->first = queue->count = 0; }
-
-INLINE void enqueue(fetch_queue *queue, const void *start, uintptr_t bytes) {
-  queue->blocks[queue->count].at = (uintptr_t)start;
-  queue->blocks[queue->count++].end = (uintptr_t)start + bytes;
+INLINE void enqueue(fetch_block *block, const void *start, uintptr_t bytes, uintptr_t step) {
+  *block = (fetch_block){(uintptr_t)start / 64 * 64, (uintptr_t)start + bytes, step};
 }
 
-/* Where a loop of so many turns starts to fetch. An empty queue gives memory that is cached already. */
-INLINE uintptr_t dequeue(fetch_queue *queue, uintptr_t turns) {
-  if (queue->first == queue->count) return (uintptr_t)queue;
-  uintptr_t at = queue->blocks[queue->first].at;
-  queue->blocks[queue->first].at += turns * queue->step;
-  queue->first += queue->blocks[queue->first].at >= queue->blocks[queue->first].end;
-  return at;
+INLINE void start_queue(fetch_queue *queue, ptrdiff_t count) {
+  queue->blocks[count] = (fetch_block){(uintptr_t)queue, UINTPTR_MAX, 0};
+  queue->now = queue->blocks[0];
+  queue->next = queue->blocks + 1;
 }
 
-#define FETCHING_LOOP(index, count)                             \
-  uintptr_t ahead = dequeue(queue, count), step = queue->step; \
-  _Pragma("GCC unroll 1") for (ptrdiff_t index = 0; index < count; index++, __builtin_prefetch((void *)ahead, 0, 2), ahead += step)
+INLINE void fetch_steps(fetch_queue *queue, int steps) {
+  uintptr_t at = queue->now.at;
+  _Pragma("GCC unroll 16") for (int i = 0; i < steps; i++, at += queue->now.step) __builtin_prefetch((void *)at, 0, 2);
+  queue->now.at = at;
+  if (at >= queue->now.end) queue->now = *queue->next++;
+}
+
+#define FETCHING_LOOP(steps, index, count) \
+  _Pragma("GCC unroll 1") for (ptrdiff_t index = 0; index < count; index++, fetch_steps(queue, steps))

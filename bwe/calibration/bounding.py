@@ -6,18 +6,18 @@ import numpy as np
 
 from bwe.graph.runs import LIMIT, RUN_AXES, as_runs, run_sizes
 
-# Of the scale at which a channel's largest run just fits. A finer one rounds better, and must shrink more runs.
+# Of the scale at which an output's largest run just fits. A finer one rounds better, and must shrink more runs.
 _SCALES = (1.0, 0.94, 0.88, 0.82)
 _LARGEST_CODE = 127
 
 
 def bounded_codes(weights: np.ndarray, smallest_scale: float) -> tuple[np.ndarray, np.ndarray]:
-    """The codes of `[channels, terms]`, and `[channels, 1]` scales."""
-    widest = np.maximum(run_sizes(weights).reshape(len(weights), -1).max(1) / LIMIT, smallest_scale)[:, None]
+    """The codes of `[outputs, taps, channels]`, and `[outputs, 1, 1]` scales."""
+    widest = np.maximum(run_sizes(weights).max((1, 2, 3)) / LIMIT, smallest_scale)[:, None, None]
     scales = np.stack([widest * share for share in _SCALES]).astype(np.float32)
     steps = weights / scales
     codes = _fitted(steps.clip(0, _LARGEST_CODE)) - _fitted((-steps).clip(0, _LARGEST_CODE))
-    best = ((codes * scales - weights) ** 2).sum(2).argmin(0), np.arange(len(weights))
+    best = ((codes * scales - weights) ** 2).sum((2, 3)).argmin(0), np.arange(len(weights))
     return codes[best].astype(np.int8), scales[best]
 
 

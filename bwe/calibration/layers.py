@@ -12,7 +12,7 @@ import onnx
 from bwe.calibration.bounding import bounded_codes
 from bwe.graph.editable import Graph, Node
 from bwe.graph.report import RESAMPLER_SCOPE, ROUNDED_MARK
-from bwe.graph.runs import BLOCK
+from bwe.graph.runs import pairs_a_run
 
 LEVELS = 127
 FEWEST_TERMS = 4  # INT8 instructions sum four products at once; TensorRT turns a shorter sum back into float
@@ -25,7 +25,7 @@ class Layer:
     """A dense product of an activation with constant weights, named by its result.
 
     `size` and `norm` identify the weights under any hop, stream count, layout or renaming.
-    `terms` is how many neighbouring channels a sum takes. If `bounded`, its INT8 weights fit 16-bit sums.
+    `channels` are the input's. If `bounded`, its INT8 weights fit the 16-bit sums of `bwe.graph.runs`.
     """
 
     result: str
@@ -34,12 +34,8 @@ class Layer:
     size: int
     norm: float
     multiply_adds: int
-    terms: int = 0
+    channels: int
     bounded: bool = False
-
-    @property
-    def can_be_bounded(self) -> bool:
-        return self.terms > 0 and self.terms % BLOCK == 0
 
 
 @dataclass(frozen=True)
@@ -110,7 +106,7 @@ def quantize(
     """
     graph = Graph.from_proto(model)
     limit_of = {layer.result: limit for layer, limit in limits.items()}
-    bounded = {layer.result for layer in limits if layer.bounded and layer.can_be_bounded}
+    bounded = {layer.result for layer in limits if layer.bounded and pairs_a_run(layer.channels)}
     pairs: dict[tuple[str, float], str] = {}
     coarse = {matrix.constant: graph.fresh(matrix.constant + ROUNDED_MARK) for matrix in rounded}
     for matrix in rounded:
@@ -151,11 +147,10 @@ def _codes(weights: np.ndarray, axes: tuple[int, ...], carried: bool = False) ->
 
 def _bounded_codes(weights: np.ndarray, channel_axis: int) -> tuple[np.ndarray, np.ndarray]:
     """Runs lie along the input's channels, as they do in memory."""
-    moved = np.moveaxis(weights, (channel_axis, 1 - channel_axis), (0, -1))
-    codes, scales = bounded_codes(moved.reshape(len(moved), -1), SMALLEST_SCALE)
-    return np.ascontiguousarray(
-        np.moveaxis(codes.reshape(moved.shape), (0, -1), (channel_axis, 1 - channel_axis))
-    ), scales
+    axes = channel_axis, 1 - channel_axis
+    moved = np.moveaxis(weights, axes, (0, -1))
+    codes, scales = bounded_codes(moved.reshape(len(moved), -1, moved.shape[-1]), SMALLEST_SCALE)
+    return np.moveaxis(codes.reshape(moved.shape), (0, -1), axes).copy(), scales
 
 
 def unshare_int8_weights(graph: Graph) -> None:

@@ -7,6 +7,6 @@ from collections.abc import Iterable
 from tqdm import tqdm
 
 
-def progress(stage: str, unit: str, items: Iterable | None = None, total: int | None = None) -> tqdm:
+def progress(stage: str, unit: str, items: Iterable | None = None) -> tqdm:
     """A bar on standard error if that is a terminal, which is cleared when the stage ends."""
-    return tqdm(items, f"calibrating: {stage}", total, leave=False, unit=unit, disable=None)
+    return tqdm(items, f"calibrating: {stage}", leave=False, unit=unit, disable=None)

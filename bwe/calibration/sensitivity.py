@@ -17,15 +17,16 @@ from bwe.calibration.record import Calibration, Entry, RoundedEntry
 from bwe.calibration.streaming import Reference
 from bwe.errors import BweError
 from bwe.graph.editable import Graph
+from bwe.graph.runs import pairs_a_run
 
 SECONDS = 30.0
 TARGET_DB = 30.0
 SENSITIVITY_CLIPS = 2
 CHECK_CLIPS = 8
 LEAST_WORK_SHARE = 1e-3  # a smaller layer saves no time in INT8, and can still spoil a quiet signal
+LEAST_BOUNDED_SHARE = 0.1  # of the work; 16-bit sums for less would add noise and save no time
 SETTLED_DB = 10.0  # above the target: such a layer is so harmless in INT8 that its weights alone are not tried
 ROUNDING_MARGIN_DB = 3.0  # above the target, so that no one matrix uses up all the noise that is allowed
-LEAST_BOUNDED = 65536  # weights; a smaller layer gains a microsecond at most
 
 type Choice = Sequence[Layer | Matrix]
 
@@ -72,34 +73,26 @@ def calibrate(
         matrices.append(max(matrix, replace(matrix, carried=True), key=alone.__getitem__))
 
     # Least added noise for each multiply-add first; then the longest run of them that, together, meets the target.
-    least_work = LEAST_WORK_SHARE * sum(layer.multiply_adds for layer in layers)
+    work = sum(layer.multiply_adds for layer in layers)
+    least_work = LEAST_WORK_SHARE * work
     bearable: list[Layer | Matrix] = [x for x in layers if alone[x] >= target_db and x.multiply_adds >= least_work]
     bearable += [matrix for matrix in matrices if alone[matrix] >= target_db + ROUNDING_MARGIN_DB]
     ranked = sorted(bearable, key=lambda x: 10 ** (-alone[x] / 10) / x.multiply_adds)
-    thorough = Reference.of(model, spread(CHECK_CLIPS) | extremes)
+    with progress("layers together", "trial") as trials:
+        thorough = Reference.of(model, spread(CHECK_CLIPS) | extremes)
 
-    def most(label: str, count: int, choose: Callable[[int], Choice]) -> Choice:
-        """The choice of the largest number, up to `count`, that meets the target."""
-        with progress(label, "trial", total=count.bit_length()) as trials:
+        def falls_short(chosen: Choice) -> bool:
+            trials.update()
+            return snr_db(thorough, chosen) < target_db
 
-            def falls_short(last: int) -> bool:
-                found = snr_db(thorough, choose(last + 1))
-                trials.update()
-                return found < target_db
-
-            return choose(bisect.bisect(range(count), False, key=falls_short))
-
-    narrow = most("layers together", len(ranked), lambda count: ranked[:count])
-    if not narrow:
-        raise BweError(f"no layer of this model keeps {target_db:g} dB of band SNR in INT8; use --precision fp16")
-    # What is left of the allowance buys 16-bit sums, for large layers that are harmless.
-    large = [x for x in narrow if isinstance(x, Layer) and x.can_be_bounded and x.size >= LEAST_BOUNDED]
-    large = [x for x in large if alone[x] >= target_db + SETTLED_DB]
-
-    def bounding(count: int) -> Choice:
-        return [replace(x, bounded=True) if isinstance(x, Layer) and x in large[:count] else x for x in narrow]
-
-    chosen = most("16-bit sums", len(large), bounding)
+        narrow = ranked[: bisect.bisect(range(len(ranked)), False, key=lambda last: falls_short(ranked[: last + 1]))]
+        if not narrow:
+            raise BweError(f"no layer of this model keeps {target_db:g} dB of band SNR in INT8; use --precision fp16")
+        # What is left of the allowance buys 16-bit sums, for the layers that are harmless.
+        harmless = [x for x in narrow if isinstance(x, Layer) and alone[x] >= target_db + SETTLED_DB]
+        harmless = [x for x in harmless if pairs_a_run(x.channels)]
+        repays = sum(x.multiply_adds for x in harmless) >= LEAST_BOUNDED_SHARE * work
+        chosen = _with_bounds(narrow, harmless if repays else [], falls_short)
     limits = {name: float(f"{limit:.5g}") for name, limit in limit_of.items()}
     entries = [
         Entry(x.name, x.size, x.norm, limits[x.activation], alone[x], x in narrow, replace(x, bounded=True) in chosen)
@@ -108,3 +101,14 @@ def calibrate(
     own = feeder.contract.member()
     rounded = [RoundedEntry(x.name, x.size, x.norm, alone[x], x.carried) for x in matrices if x in chosen]
     return Calibration(own.weights, own.inputs, method, snr_db(thorough, chosen), entries, rounded)
+
+
+def _with_bounds(chosen: Choice, layers: Sequence[Layer], falls_short: Callable[[Choice], bool]) -> Choice:
+    """`chosen` with all these `layers` bounded if that meets the target, and otherwise with each half tried in turn."""
+    trial = [replace(x, bounded=True) if isinstance(x, Layer) and x in layers else x for x in chosen]
+    if not layers or not falls_short(trial):
+        return trial
+    half = len(layers) // 2
+    return (
+        _with_bounds(_with_bounds(chosen, layers[:half], falls_short), layers[half:], falls_short) if half else chosen
+    )

@@ -39,6 +39,8 @@ def _calibrate(args: argparse.Namespace) -> None:
         f"{len(calibration.layers) - len(kept)} of {len(calibration.layers)} dense layers, with {share:.0%} of their "
         f"weights, go to INT8, at {calibration.band_snr_db:.1f} dB band SNR against FP32"
     )
+    if bounded := sum(entry.bounded for entry in calibration.layers):
+        print(f"{bounded} of those have weights that fit 16-bit sums, which speeds up x86 processors without VNNI")
     if kept:
         print("kept in float, with the band SNR if that layer alone were INT8:")
         print(*(f"  {entry.band_snr_db:6.1f} dB  {entry.name}" for entry in kept), sep="\n")

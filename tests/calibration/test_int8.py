@@ -5,11 +5,14 @@ import numpy as np
 import onnx
 import pytest
 
-from bwe.calibration import record
+from bwe.calibration import record, sensitivity
+from bwe.calibration.bounding import bounded_codes
 from bwe.calibration.conversion import convert, describe
+from bwe.calibration.layers import find_layers
 from bwe.calibration.sensitivity import calibrate
 from bwe.errors import BweError
 from bwe.graph.editable import Graph
+from bwe.graph.runs import is_bounded
 from bwe.targets.tensorrt.lint import lint
 from tests.calibration.graphs import small_model, write_recordings
 
@@ -89,10 +92,50 @@ def test_ranges_that_ruin_the_output_fail_the_export(calibration, file):
         (lambda text: text[:-20], "damaged"),
         (lambda text: "[]", "damaged"),
         (lambda text: text.replace('"limit": ', '"limit": -'), "damaged"),
-        (lambda text: json.dumps(json.loads(text) | {"version": 3}), "upgrade"),
+        (lambda text: json.dumps(json.loads(text) | {"version": record.VERSION + 1}), "upgrade"),
     ],
 )
 def test_a_damaged_or_newer_file_is_refused(file, spoil, reason):
     file.write_text(spoil(file.read_text()))
     with pytest.raises(BweError, match=reason):
         convert(MODEL, "int8", calibration=file)
+
+
+def bounded(model):
+    """The INT8 layers whose codes fit 16-bit sums."""
+    graph = Graph.from_proto(model)
+    codes = {x.outputs[0]: graph.constants.get(x.inputs[0]) for x in graph.nodes if x.op == "DequantizeLinear"}
+    layers = (node for node in graph.nodes if node.name in quantized(model))
+    return {node.name for node in layers if is_bounded(np.moveaxis(codes[node.inputs[1]], 1, -1))}
+
+
+def test_harmless_layers_are_bounded_as_far_as_the_target_allows(calibration, file):
+    marked = {entry.name for entry in calibration.layers if entry.bounded}
+    assert marked and bounded(convert(MODEL, "int8", calibration=file)) == marked
+    assert calibration.band_snr_db >= sensitivity.TARGET_DB
+    plain = replace(calibration, layers=[replace(entry, bounded=False) for entry in calibration.layers])
+    assert bounded(convert(MODEL, "int8", calibration=plain)) == set()
+
+
+def test_a_layer_that_cannot_be_bounded_leaves_the_others_their_turn():
+    layers = find_layers(Graph.from_proto(MODEL))
+    chosen = sensitivity._with_bounds(layers, layers, lambda trial: trial[1].bounded)
+    assert [layer.bounded for layer in chosen] == [True, False, True, True, True]
+
+
+def test_a_layer_with_too_little_of_the_work_stays_float(data, monkeypatch):
+    monkeypatch.setattr(sensitivity, "LEAST_WORK_SHARE", 0.2)
+    assert {x.name for x in calibrate(MODEL, data, seconds=4).layers if x.int8} == {
+        "pointwise0/Conv",
+        "pointwise1/Conv",
+    }
+
+
+@pytest.mark.parametrize("channels", [8, 20, 48, 352])
+@pytest.mark.parametrize("kind", ["normal", "standard_cauchy", "exponential"])
+def test_bounded_codes_fit_and_stay_near_their_weights(kind, channels):
+    weights = getattr(np.random.default_rng(channels), kind)(size=(9, 3, channels)).astype(np.float32)
+    weights[0] = 0
+    codes, scales = bounded_codes(weights, 1e-12)
+    assert is_bounded(codes) and codes.min() >= -127 and not codes[0].any() and (scales > 0).all()
+    assert np.linalg.norm(codes * scales - weights) < 0.1 * np.linalg.norm(weights)

@@ -71,9 +71,15 @@ def test_the_reports_inside_a_step_graph():
         assert fact in lines
 
 
+def with_defaults(calibration):
+    """The file's fields, and those that later versions added."""
+    fields = json.loads(calibration.read_text())
+    return {"rounded": [], **fields, "layers": [{"bounded": False, **layer} for layer in fields["layers"]]}
+
+
 def test_a_calibration_gives_the_same_int8_graph(tmp_path):
     path = STORED / "small.calibration.json"
-    assert json.loads(path.read_text()).items() <= {"version": 1, **asdict(Calibration.load(path))}.items()
+    assert with_defaults(path) == {"version": 1, **asdict(Calibration.load(path))}
     onnx.save(
         conversion.convert(onnx.load(STORED / "small.fp32.onnx"), "int8", calibration=path), tmp_path / "new.onnx"
     )
@@ -81,11 +87,13 @@ def test_a_calibration_gives_the_same_int8_graph(tmp_path):
         assert snr_db(EXPECTED["int8"], model.extend(EXPECTED["audio"])) > 80
 
 
-@pytest.mark.parametrize(("name", "rounded"), [("small.calibration.json", 0), ("rounded.calibration.json", 6)])
-def test_a_calibration_keeps_every_field_and_is_saved_at_the_second_version(name, rounded, tmp_path):
-    Calibration.load(STORED / name).save(tmp_path / name)
-    old, new = (json.loads((place / name).read_text()) for place in (STORED, tmp_path))
-    assert new == {"rounded": [], **old, "version": 2} and len(new["rounded"]) == rounded
+@pytest.mark.parametrize(("stem", "rounded", "bounded"), [("small", 0, 0), ("rounded", 6, 0), ("bounded", 0, 34)])
+def test_a_calibration_keeps_every_field_and_is_saved_at_the_third_version(stem, rounded, bounded, tmp_path):
+    path = STORED / f"{stem}.calibration.json"
+    Calibration.load(path).save(tmp_path / path.name)
+    new = json.loads((tmp_path / path.name).read_text())
+    assert new == with_defaults(path) | {"version": 3}
+    assert (len(new["rounded"]), sum(layer["bounded"] for layer in new["layers"])) == (rounded, bounded)
 
 
 def test_side_information_has_every_code_and_fits_its_checkpoint():

@@ -267,7 +267,9 @@ class _Function:
             for run, point in zip(runs, self.tile(tap), strict=True):
                 self.accumulate(reduction, run, point)
         for total, run in zip(totals, runs, strict=True):
-            self.line(f"end_run_{width}(&{total.name}, {run.name});")
+            self.line(f"{total.name} = end_run_{width}({total.name}, {run.name});")
+            if self.nest.inner:  # the runs fill the registers
+                self.line(f"KEEP_IN_MEMORY({total.name});")
 
     def reduce_across(self, reduction: Expr) -> None:
         nest, points, op = self.nest, self.tile(), _combiner(reduction)

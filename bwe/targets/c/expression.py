@@ -107,6 +107,7 @@ class Expr:
     - `literal`: `value`.
     - `load`: the element of `view`. With an argument, that index times `value` is added to the address.
     - A reduction: `args[0]` combined over `extents`, starting from `args[1]` if there is one.
+    - `dot`: one of the DOTS. For a run, `extents` holds how many of them it sums.
     - Anything else: the function of that name in the C headers.
     """
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bwe.graph.runs import BLOCK
 from bwe.targets.c.codelets import Codelet, find_codelet, operations
 from bwe.targets.c.expression import BOOL, FLOAT, PAIR, QUAD, SCALAR_OPERATIONS, Buffer, Expr, Kernel, Role, View
 from bwe.targets.c.layout import dense_strides
@@ -192,8 +191,9 @@ class _Planner:
             return (), self.unit, 1
         *inner, last = self.reduced
         if self.body.dot == "dotr":  # the taps are one run
-            taps = BLOCK // QUAD.itemsize
-            return (*inner, last.blocks(last.size // taps, taps)), replace(last, size=taps), 1
+            (taps,) = self.body.extents
+            blocks = [last.blocks(last.size // taps, taps)] if last.size > taps else []
+            return (*inner, *blocks), replace(last, size=taps), 1
         if last.size <= _UNROLLED_TAPS and (last.size * sums <= _UNROLLED_OPERATIONS or any(self._slides(last, rows))):
             return tuple(inner), last, 1
         chains = next(n for n in (8, 4, 3, 2, 1) if last.size % n == 0 and (n == 1 or n * sums <= _CHAINS + 1))

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from bwe.calibration.bounding import bounded_codes
 from bwe.contract import METADATA_KEY, STATE_IN, STATE_OUT, Contract, Signal
 from bwe.runtime.native import NativeBackend
 from bwe.runtime.onnx import inference_session
@@ -169,4 +170,21 @@ def quantized(name="model", past=11):
     )
     b.update(hidden, last)
     b.output(b.MatMul(last, b.weights(64, 80)), "audio_out")
+    return b.model(name, rate=16000)
+
+
+def attending(name="model", gain=1.0):
+    """Eight heads of 20 over 96 hops, after an INT8 layer with bounded weights, or with no `gain` a float one."""
+    b = Builder()
+    x, weights = b.input(1, 1, 64, name="audio"), b.weights(480, 1, 64)
+    if gain:
+        (codes, scales), scale, zero = bounded_codes(weights * gain, 1e-12), np.float32(1 / 16), np.int8(0)
+        x = b.DequantizeLinear(b.QuantizeLinear(x, scale, zero), scale, zero)
+        x = b.MatMul(x, b.DequantizeLinear(codes[:, 0].T.copy(), scales.ravel(), np.zeros(480, np.int8), axis=1))
+    else:
+        x = b.MatMul(x, weights[:, 0].T.copy())
+    query, key, value = b.Split(b.Reshape(x, [1, 24, 1, 20]), axis=1, outputs=3)
+    keys, values = (b.history(new, (1, 8, 95, 20), 2) for new in (key, value))
+    scores = b.MatMul(b.Mul(query, 0.1 / (gain or 1) ** 2), b.Transpose(keys, perm=[0, 1, 3, 2]))
+    b.output(b.Reshape(b.MatMul(b.Softmax(scores, axis=3), values), [1, 1, 160]), "audio_out")
     return b.model(name, rate=16000)

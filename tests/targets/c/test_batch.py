@@ -14,7 +14,7 @@ from bwe.targets.c.source import generate
 from bwe.targets.c.target import Target
 from tests.speech import speech
 from tests.targets.c import test_operators, test_state
-from tests.targets.c.graphs import Builder, assert_close, quantized, random_hops, speech_like
+from tests.targets.c.graphs import Builder, assert_close, attending, quantized, random_hops, speech_like
 
 
 def with_history():
@@ -37,6 +37,7 @@ def with_controls():
 
 
 GRAPHS = {"interleaved": speech_like, "controls": with_controls, "8 bits": quantized, "side by side": with_history}
+GRAPHS["attention"] = attending
 
 
 def check_slots(slots, sessions, model, hops=24, decibels=100):
@@ -95,7 +96,7 @@ def test_every_case_of_the_generator_in_both_layouts(cases, streams, tmp_path, m
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("graph", [quantized, with_history])
+@pytest.mark.parametrize("graph", [quantized, with_history, attending])
 def test_tiles_tuned_for_avx512_on_this_processor(graph, tmp_path, monkeypatch):
     monkeypatch.setattr("bwe.targets.c.library.native_target", lambda: CPUS["avx512"])
     backend = compiled(graph(), tmp_path)

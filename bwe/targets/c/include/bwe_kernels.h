@@ -141,7 +141,8 @@ INLINE int32_t dotw_1(int32_t sum, float a, float b) {
 /* A run of products whose weights are so small that 16 bits hold its sum. Only x86 vectors make use of that. */
 INLINE int32_t start_run_1(float a, float b) { return dotu_1(0, a, b); }
 INLINE int32_t dotr_1(int32_t run, float a, float b) { return dotu_1(run, a, b); }
-INLINE void end_run_1(int32_t *sum, int32_t run) { *sum += run; }
+INLINE int32_t end_run_1(int32_t sum, int32_t run) { return sum + run; }
+#define KEEP_IN_MEMORY(value) __asm__ volatile("" : "+m"(value))
 INLINE float dot_sum_1(int32_t sum) { return (float)sum; }
 
 #define W 4

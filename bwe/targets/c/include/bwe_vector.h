@@ -321,7 +321,7 @@ INLINE I N(dotw)(I sum, F a, F b) {
 }
 
 #if defined(X86) && defined(__AVX2__) && (W < 16 || defined(__AVX512BW__))
-/* The runs fill the registers, so the sums wait in memory. The empty statements hold the compiler to this order. */
+/* The empty statements keep the compiler from reordering the sums, which would take more registers than there are. */
 INLINE I N(start_run)(F a, F b) {
   I run = (I)X86(maddubs_epi16)((XI)a, (XI)b);
   __asm__ volatile("" : "+v"(run));
@@ -332,14 +332,11 @@ INLINE I N(dotr)(I run, F a, F b) {
   __asm__ volatile("" : "+v"(run));
   return run;
 }
-INLINE void N(end_run)(I *sum, I run) {
-  *sum += (I)X86(madd_epi16)((XI)run, X86(set1_epi16)(1));
-  __asm__ volatile("" : "+m"(*sum));
-}
+INLINE I N(end_run)(I sum, I run) { return sum + (I)X86(madd_epi16)((XI)run, X86(set1_epi16)(1)); }
 #else
 INLINE I N(start_run)(F a, F b) { return N(dotu)((I){0}, a, b); }
 INLINE I N(dotr)(I run, F a, F b) { return N(dotu)(run, a, b); }
-INLINE void N(end_run)(I *sum, I run) { *sum += run; }
+INLINE I N(end_run)(I sum, I run) { return sum + run; }
 #endif
 
 INLINE F N(dot_sum)(I sum) { return __builtin_convertvector(sum, F); }

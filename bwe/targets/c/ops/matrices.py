@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from bwe.graph.runs import pairs_a_run
 from bwe.targets.c.codelets import find_codelet
 from bwe.targets.c.expression import DOTS, FLOAT, PAIR, QUAD, Buffer, Expr, Shape, View
 from bwe.targets.c.ops.fourier import Cosines, Fourier
@@ -71,7 +72,8 @@ def integer_sums(codes: View, shape: Shape, weights: np.ndarray, summed: int, do
     x = Tensor((*shape[:-1], shape[-1] // group), Expr("load", FLOAT, view=view))
     whole = np.broadcast_shapes(x.shape, packed.shape)
     args = tuple(each.broadcast(whole).expr for each in (x, Tensor.of(Buffer.holding(packed), packed.shape, FLOAT)))
-    return Tensor(whole, Expr("dot", FLOAT, args, value=DOTS.index(dot))).reduce("dot", range(-summed, 0))
+    run = (pairs_a_run(shape[-1]),) if dot == "dotr" else ()
+    return Tensor(whole, Expr("dot", FLOAT, args, value=DOTS.index(dot), extents=run)).reduce("dot", range(-summed, 0))
 
 
 def _on_grid(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:

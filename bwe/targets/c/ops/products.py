@@ -90,9 +90,18 @@ def _stored_as(codes: Buffer, dtype: np.dtype, shift: int) -> Buffer:
     if dtype != codes.dtype and dtype not in codes.copies:
         copy = codes.copies[dtype] = Buffer(codes.size, dtype)
         for kernel in codes.writers:
-            shifted = Expr("add", FLOAT, (kernel.expr, Expr("literal", FLOAT, value=shift))) if shift else kernel.expr
+            shifted = _plus(kernel.expr, shift) if shift else kernel.expr
             copy.writers.append(replace(kernel, out=replace(kernel.out, buffer=copy), expr=shifted))
     return codes if dtype == codes.dtype else codes.copies[dtype]
+
+
+def _plus(expr: Expr, shift: int) -> Expr:
+    """Added before the clamp, where it joins the scaling in one multiply-add."""
+    if expr.op in ("min", "max"):
+        return replace(expr, args=tuple(_plus(arg, shift) for arg in expr.args))
+    if expr.op == "literal":
+        return replace(expr, value=expr.value + shift)
+    return Expr("add", FLOAT, (expr, Expr("literal", FLOAT, value=shift)))
 
 
 def matmul(a: Tensor, b: Tensor, target: Target) -> Tensor:

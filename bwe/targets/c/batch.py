@@ -12,7 +12,8 @@ from bwe.targets.c.emit import function_text
 from bwe.targets.c.expression import Role, View
 from bwe.targets.c.lower import Program, lower
 from bwe.targets.c.memory import Lives, Memory, lives_of
-from bwe.targets.c.schedule import Nest, schedule
+from bwe.targets.c.nest import Nest
+from bwe.targets.c.schedule import schedule
 from bwe.targets.c.source import TEMPLATES, GeneratedC, Unit
 from bwe.targets.c.tiling import InTurn, Move, Pack, Tile, Together, interleaved_streams, is_own
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from bwe.targets.c.codelets import Codelet, Sum
 from bwe.targets.c.expression import BOOL, DOUBLE, FLOAT, INT, PAIR, QUAD, REDUCTIONS, Expr
-from bwe.targets.c.schedule import Loop, Nest
+from bwe.targets.c.nest import Loop, Nest
 
 _LINE_BYTES, _PREFETCH_BYTES = 64, 4096
 _SUMS = "sums"  # the kind of a dot product's 32-bit accumulators

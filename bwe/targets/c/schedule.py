@@ -1,16 +1,17 @@
-"""Loop scheduling: which axis fills the vectors, which tile fills the registers, and how constants are laid out."""
+"""Loop scheduling: which axis fills the vectors, and which tile fills the registers."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from bwe.targets.c.codelets import Codelet, find_codelet, operations
-from bwe.targets.c.expression import BOOL, FLOAT, PAIR, QUAD, SCALAR_OPERATIONS, Buffer, Expr, Kernel, Role, View
-from bwe.targets.c.layout import dense_strides
+from bwe.targets.c.codelets import find_codelet, operations
+from bwe.targets.c.expression import BOOL, FLOAT, PAIR, QUAD, SCALAR_OPERATIONS, Expr, Kernel, Role, View
+from bwe.targets.c.nest import Loop, Nest
+from bwe.targets.c.packing import gathered, packed, repackable
 from bwe.targets.c.target import Target
 
 VECTOR_DTYPES = {np.dtype(name) for name in ("float32", "float16", "int16", "int8", "uint8")} | {QUAD, PAIR}
@@ -19,59 +20,18 @@ VECTOR_DTYPES = {np.dtype(name) for name in ("float32", "float16", "int16", "int
 _UNROLLED_TAPS = 9  # a 3 x 3 kernel, and any shorter one, runs without a loop
 _UNROLLED_OPERATIONS = 24  # in a loop's body: enough to hide its counting, and few enough for the instruction cache
 _TALLEST_TILE = 12  # rows, each with an address: x86-64 has 16 integer registers
-_ROWS_OF_RUNS = 4
+_ROWS_OF_RUNS = 4  # 16-bit sums use up weights faster than they come, unless each serves so many rows at once
 _CHAINS = 8  # independent sums that hide a multiply-add's latency on two pipes
 _LATENCY_CYCLES = 4  # of a multiply-add, on recent x86 and Arm cores
 _L1_BYTES = 32768  # the smallest data cache among them
 _L2_BYTES_A_CYCLE = 12  # an estimate of what the next cache sustains, well under its peak of 32 or 64
-_NARROW_FROM = 256  # elements; in FP16 a smaller constant saves under eight cache lines, and still has to be widened
-
-
-@dataclass(frozen=True, eq=False)
-class Loop:
-    size: int
-    strides: tuple[int, ...]  # in elements, for each access
-    reduces: bool = False
-
-    def blocks(self, count: int, length: int) -> Loop:
-        return Loop(count, tuple(stride * length for stride in self.strides), self.reduces)
-
-
-@dataclass(frozen=True)
-class Nest:
-    """A kernel, or part of one, as C loops (`outer`, then `inner`) around a tile of `taps` x `rows` x `lanes`.
-
-    `lanes` is covered by vectors of `width`; the last one overlaps its neighbour rather than overrun.
-    `accesses` holds the output, then one view for each of `expr.views()`; their strides are in the loops.
-    """
-
-    expr: Expr
-    accesses: tuple[View, ...]
-    outer: tuple[Loop, ...]
-    inner: tuple[Loop, ...]
-    taps: Loop
-    rows: Loop
-    lanes: Loop
-    width: int
-    chains: int = 1  # sums that take turns over the taps
-    row_width: int = 1  # when lanes are reduced, the rows' results form vectors of this width
-    codelet: Codelet | None = None  # makes the rows from the taps, in place of a constant factor of the reduction
-
-    def shares(self, slot: int) -> bool:
-        """Whether several of the tile's rows use the same elements of an operand."""
-        return self.rows.size > 1 and not self.codelet and self.rows.strides[slot] in (0, self.taps.strides[slot])
-
-    def transposes(self, slot: int) -> bool:
-        """Whether an operand's lanes are scattered, but its rows make it a square block of whole vectors."""
-        square = self.rows.size == self.width > 1 and not self.lanes.reduces and not self.codelet
-        return square and slot > 0 and self.rows.strides[slot] == 1 and self.lanes.strides[slot] not in (0, 1)
 
 
 def schedule(kernel: Kernel, target: Target) -> list[Nest]:
     """The nests that together compute `kernel`."""
     planner = _Planner(kernel, target)
     nests = min(planner.candidates(), key=lambda candidate: sum(map(planner.cycles, candidate)))
-    return [_packed(nest, target) for nest in nests]
+    return [packed(nest, target) for nest in nests]
 
 
 class _Planner:
@@ -84,7 +44,7 @@ class _Planner:
         self.body_slots = [self.slot[view] for view in self.body.views()]
         self.body_cost = max(self.body.cost(), 1)
         self.accesses, loops = _merged_loops(kernel, [kernel.out, *views])
-        self.fixed = [_repackable(view, kernel.expr) for view in (kernel.out, *views)]
+        self.fixed = [repackable(view, kernel.expr) for view in (kernel.out, *views)]
         self.free = [loop for loop in loops if not loop.reduces]
         self.reduced = [loop for loop in loops if loop.reduces]
         self.largest = max(self.body_slots or [0], key=lambda slot: self.accesses[slot].buffer.nbytes)
@@ -135,7 +95,6 @@ class _Planner:
             for count in _tile_sizes(vectors, budget):
                 fitting = (n for n in _tile_sizes(rows.size, budget // count) if n <= _TALLEST_TILE)
                 for height in sorted(fitting)[-3:]:
-                    # Runs use up weights faster than they come, unless each serves several rows at once.
                     starves = self.body.dot == "dotr" and height < min(rows.size, _ROWS_OF_RUNS)
                     if count * height + min(count, height) + product < self.target.registers and not starves:
                         yield self._tiled(lanes, width, count, rows, height)
@@ -227,8 +186,8 @@ class _Planner:
         def moves(slot: int) -> float:
             """Loads or stores of one access in a tile."""
             stride = nest.lanes.strides[slot]
-            gathered = stride not in ((-1, 0, 1) if slot else (0, 1)) and (nest.codelet or not self.fixed[slot])
-            each = (math.log2(nest.width) if nest.transposes(slot) else 2 * nest.width) if gathered else 1
+            scattered = stride not in ((-1, 0, 1) if slot else (0, 1)) and (nest.codelet or not self.fixed[slot])
+            each = (math.log2(nest.width) if nest.transposes(slot) else 2 * nest.width) if scattered else 1
             count = vectors * each if stride else 1
             return count * (nest.rows.size if nest.rows.strides[slot] else 1)
 
@@ -282,27 +241,6 @@ def _advanced(accesses: tuple[View, ...], loop: Loop, steps: int) -> tuple[View,
     return tuple(View(view.buffer, view.offset + steps * stride, ()) for view, stride in pairs)
 
 
-def _repackable(view: View, expr: Expr) -> bool:
-    """Constants may be laid out afresh, except tables that an index reaches into."""
-    return view.buffer.role is Role.CONSTANT and not any(node.view == view and node.args for node in expr.nodes())
-
-
-def _gathered(view: View, slot: int, loops: list[Loop], narrow: bool = False) -> tuple[View, list[Loop]]:
-    """A constant copied in the order in which `loops` read it, and those loops with its new strides."""
-    shape = tuple(loop.size if loop.strides[slot] else 1 for loop in loops)
-    strides = tuple(loop.strides[slot] for loop in loops)
-    copies, key = view.buffer.copies, (view.offset, shape, strides, narrow)
-    if key not in copies:
-        values = np.ascontiguousarray(replace(view, strides=strides).array(shape))
-        narrow = narrow and values.dtype == np.float32 and values.size >= _NARROW_FROM
-        copies[key] = Buffer.holding(_narrowed(values) if narrow else values)
-    loops = [
-        replace(loop, strides=(*loop.strides[:slot], stride, *loop.strides[slot + 1 :]))
-        for loop, stride in zip(loops, dense_strides(shape), strict=True)
-    ]
-    return View(copies[key], 0, ()), loops
-
-
 def _merged_loops(kernel: Kernel, accesses: list[View]) -> tuple[tuple[View, ...], list[Loop]]:
     """The kernel's axes, outermost first, with neighbours joined wherever every access allows."""
     reduction = kernel.expr.reduction()
@@ -315,30 +253,11 @@ def _merged_loops(kernel: Kernel, accesses: list[View]) -> tuple[tuple[View, ...
     variables = [slot for slot, view in enumerate(accesses) if view.buffer.role is not Role.CONSTANT]
     loops.sort(key=lambda loop: (loop.reduces, [-abs(loop.strides[slot]) for slot in variables]))
     for slot, view in enumerate(accesses):
-        if _repackable(view, kernel.expr):
-            accesses[slot], loops = _gathered(view, slot, loops)
+        if repackable(view, kernel.expr):
+            accesses[slot], loops = gathered(view, slot, loops)
     merged: list[Loop] = []
     for loop in loops:
         if merged and merged[-1].reduces == loop.reduces and merged[-1].strides == loop.blocks(1, loop.size).strides:
             loop = replace(loop, size=loop.size * merged.pop().size)
         merged.append(loop)
     return tuple(accesses), merged
-
-
-def _packed(nest: Nest, target: Target) -> Nest:
-    """Lay each constant out in the order in which it is read, in FP16 where that loses nothing."""
-    loops = [*nest.outer, *nest.inner, nest.taps, nest.rows, nest.lanes]
-    accesses = list(nest.accesses)
-    for slot, view in enumerate(nest.expr.views(), 1):
-        if _repackable(view, nest.expr):
-            narrow = target.halves and nest.width > 1 and loops[-1].strides[slot] != 0
-            accesses[slot], loops = _gathered(accesses[slot], slot, loops, narrow)
-    *around, taps, rows, lanes = loops
-    outer, inner = (tuple(loop for loop in around if loop.size > 1 and loop.reduces == r) for r in (False, True))
-    return replace(nest, accesses=tuple(accesses), outer=outer, inner=inner, taps=taps, rows=rows, lanes=lanes)
-
-
-def _narrowed(values: np.ndarray) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        halves = values.astype(np.float16)
-    return halves if np.array_equal(halves, values) else values

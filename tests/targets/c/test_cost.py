@@ -15,13 +15,13 @@ from bwe.targets.c.source import generate
 
 # Instructions a hop with AVX2, then KiB of weights and of a stream's memory.
 LIMITS = {
-    ("fullband", "int8"): (147_000, 480, 26),  # the default model's weights fit the second cache
-    ("ubgan_blind", "int8"): (950_000, 570, 145),
-    ("fullband", "fp32"): (175_000, 720, 26),
+    ("fullband", "int8"): (131_000, 480, 26),  # the default model's weights fit the second cache
+    ("ubgan_blind", "int8"): (740_000, 570, 145),
+    ("fullband", "fp32"): (159_000, 720, 26),
     ("ubgan_blind", "fp32"): (1_000_000, 710, 145),
     ("ubgan_guided_encoder", "fp32"): (84_000, 245, 12),
     ("streamwsr_8k", "fp32"): (2_850_000, 15_400, 3_430),
-    ("streamwsr_8k", "int8"): (1_700_000, 8_000, 3_430),
+    ("streamwsr_8k", "int8"): (980_000, 8_000, 1_880),
 }
 QUICK = list(LIMITS)[:2]
 
@@ -55,7 +55,7 @@ def test_a_telephone_call_fits_a_small_arm_core(tmp_path):
     graph = step_graph("fullband", input_rate=8000, output_rate=48000)
     sizes = arm_bytes(graph, tmp_path)
     assert sizes["Weights"] <= 1024 * 1024 and sizes["RAM a stream"] <= 64 * 1024
-    assert 10e6 < instructions_a_second(partial(example, graph, tmp_path), "cortex-a53") <= 38e6
+    assert 10e6 < instructions_a_second(partial(example, graph, tmp_path), "cortex-a53") <= 34e6
 
 
 @pytest.mark.full

@@ -16,10 +16,12 @@
   } while (0)
 
 /* Four vectors, transposed in each block of four lanes. */
-#define TRANSPOSE(W, v)                                                                                 \
-  do {                                                                                                  \
-    f##W e01 = even_##W(v[0], v[1]), o01 = odd_##W(v[0], v[1]), e23 = even_##W(v[2], v[3]), o23 = odd_##W(v[2], v[3]); \
-    v[0] = even_##W(e01, e23), v[1] = even_##W(o01, o23), v[2] = odd_##W(e01, e23), v[3] = odd_##W(o01, o23);          \
+#define TRANSPOSE(W, v)                                             \
+  do {                                                              \
+    f##W even01 = even_##W(v[0], v[1]), odd01 = odd_##W(v[0], v[1]); \
+    f##W even23 = even_##W(v[2], v[3]), odd23 = odd_##W(v[2], v[3]); \
+    v[0] = even_##W(even01, even23), v[1] = even_##W(odd01, odd23); \
+    v[2] = odd_##W(even01, even23), v[3] = odd_##W(odd01, odd23);   \
   } while (0)
 #define UNROLLED(index, count) _Pragma("GCC unroll 4") for (int index = 0; index < count; index++)
 
@@ -27,9 +29,18 @@
 INLINE void move_block(float *const own[8], ptrdiff_t i, float *scratch, int inwards) {
 #if BWE_LANES >= 8 && defined(__AVX2__)
   f8 v[4];
-  UNROLLED (n, 4) v[n] = inwards ? (f8)_mm256_loadu2_m128(own[n + 4] + i, own[n] + i) : load_float_8(scratch + n * TILE);
+  UNROLLED (n, 4) {
+    if (inwards) v[n] = _mm256_set_m128(load_float_4(own[n + 4] + i), load_float_4(own[n] + i));
+    else v[n] = load_float_8(scratch + n * TILE);
+  }
   TRANSPOSE(8, v);
-  UNROLLED (n, 4) inwards ? store_float_8(scratch + n * TILE, v[n]) : _mm256_storeu2_m128(own[n + 4] + i, own[n] + i, v[n]);
+  UNROLLED (n, 4) {
+    if (inwards) store_float_8(scratch + n * TILE, v[n]);
+    else {
+      store_float_4(own[n] + i, _mm256_castps256_ps128(v[n]));
+      store_float_4(own[n + 4] + i, _mm256_extractf128_ps(v[n], 1));
+    }
+  }
 #else
   UNROLLED (half, 2) {
     f4 v[4];

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx
@@ -35,7 +35,7 @@ class Layer:
     norm: float
     multiply_adds: int
     channels: int
-    bounded: bool = False
+    bounded: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True)

@@ -93,11 +93,9 @@ def calibrate(
         harmless = [x for x in harmless if pairs_a_run(x.channels)]
         repays = sum(x.multiply_adds for x in harmless) >= LEAST_BOUNDED_SHARE * work
         chosen = _with_bounds(narrow, harmless if repays else [], falls_short)
+    bounded = {x for x in chosen if isinstance(x, Layer) and x.bounded}
     limits = {name: float(f"{limit:.5g}") for name, limit in limit_of.items()}
-    entries = [
-        Entry(x.name, x.size, x.norm, limits[x.activation], alone[x], x in narrow, replace(x, bounded=True) in chosen)
-        for x in layers
-    ]
+    entries = [Entry(x.name, x.size, x.norm, limits[x.activation], alone[x], x in narrow, x in bounded) for x in layers]
     own = feeder.contract.member()
     rounded = [RoundedEntry(x.name, x.size, x.norm, alone[x], x.carried) for x in matrices if x in chosen]
     return Calibration(own.weights, own.inputs, method, snr_db(thorough, chosen), entries, rounded)

@@ -29,7 +29,17 @@ def test_the_layer_that_hurts_is_kept_in_float_and_reported(tmp_path, capsys):
     assert "dB  pointwise1/Conv" in capsys.readouterr().out
 
 
-def test_a_higher_target_keeps_more_in_float(tmp_path):
+def test_a_higher_target_first_bounds_fewer_layers(tmp_path):
+    data, model = write_recordings(tmp_path), small_model()
+    loose = calibrate(model, data, seconds=2)
+    strict = calibrate(model, data, seconds=2, target_db=loose.band_snr_db + 2)
+    assert sum(x.bounded for x in strict.layers) < sum(x.bounded for x in loose.layers)
+    assert all(x.int8 == y.int8 for x, y in zip(strict.layers, loose.layers, strict=True))
+    assert strict.band_snr_db >= loose.band_snr_db + 2
+
+
+def test_a_higher_target_keeps_more_in_float(tmp_path, monkeypatch):
+    monkeypatch.setattr("bwe.calibration.sensitivity.LEAST_BOUNDED_SHARE", 2)  # none is bounded
     data, model = write_recordings(tmp_path), small_model()
     loose = calibrate(model, data, seconds=2)
     strict = calibrate(model, data, seconds=2, target_db=loose.band_snr_db + 2)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -143,26 +144,17 @@ class Expr:
     def cost(self) -> int:
         return sum(_COSTS.get(node.op, 1) for node in self.nodes())
 
-    def replacing(self, old: Expr, new: Expr) -> Expr:
-        done = {old: new}
+    def mapped(self, change: Callable[[Expr, tuple[Expr, ...]], Expr]) -> Expr:
+        """Each node becomes `change` of it and of its changed arguments. What was shared stays shared."""
 
+        @functools.cache
         def rebuild(node: Expr) -> Expr:
-            if node not in done:
-                done[node] = replace(node, args=tuple(map(rebuild, node.args)))
-            return done[node]
+            return change(node, tuple(map(rebuild, node.args)))
 
         return rebuild(self)
 
     def with_views(self, change: Callable[[View], View]) -> Expr:
-        done: dict[Expr, Expr] = {}
-
-        def rebuild(node: Expr) -> Expr:
-            if node not in done:
-                args = tuple(rebuild(arg) for arg in node.args)
-                done[node] = replace(node, args=args, view=change(node.view) if node.view else None)
-            return done[node]
-
-        return rebuild(self)
+        return self.mapped(lambda node, args: replace(node, args=args, view=node.view and change(node.view)))
 
 
 _serials = itertools.count()

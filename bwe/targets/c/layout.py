@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from bwe.targets.c.expression import Expr, Role, Shape
 
@@ -17,6 +17,10 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
         strides[axis] = step if shape[axis] != 1 else 0
         step *= shape[axis]
     return tuple(strides)
+
+
+def with_innermost(order: Iterable[int], inner: int) -> list[int]:
+    return [*(axis for axis in order if axis != inner), inner]
 
 
 def natural_order(shape: Shape, expr: Expr) -> list[int]:
@@ -37,7 +41,7 @@ def natural_order(shape: Shape, expr: Expr) -> list[int]:
     loadable = [axis for axis in axes if shape[axis] >= 4 and all(view.strides[axis] in (0, 1) for view in variables)]
     if loadable:
         inner = max(reversed(loadable), key=lambda axis: min(shape[axis], LANES))
-        axes = [axis for axis in axes if axis != inner] + [inner]
+        axes = with_innermost(axes, inner)
     return units + axes
 
 
@@ -50,7 +54,7 @@ def filling_order(shape: Shape, order: Sequence[int], lanes: int) -> list[int]:
     whole = [axis for axis in axes if shape[axis] == lanes]
     if not whole or shape[axes[-1]] % lanes == 0:
         return list(order)
-    return [*(axis for axis in order if axis != whole[-1]), whole[-1]]
+    return with_innermost(order, whole[-1])
 
 
 def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:

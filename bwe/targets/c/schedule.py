@@ -124,7 +124,8 @@ class _Planner:
         varying = [loop for loop in self.free if loop.strides[slot]]
         if len(varying) != 1 or any(varying[0].strides[self.slot[view]] for view in signal.views()):
             return
-        (rows,), expr = varying, self.expr.replacing(self.body, signal)
+        (rows,) = varying
+        expr = self.expr.mapped(lambda node, args: args[0] if node is self.body else replace(node, args=args))
         matrix = replace(self.accesses[slot], strides=(rows.strides[slot], taps.strides[slot]))
         if factor.view in expr.views() or not (codelet := find_codelet(matrix.array((rows.size, taps.size)))):
             return

@@ -150,18 +150,14 @@ class Tile:
         return Move(own, self._view(scratch, together=False), math.prod(kernel.shape), own is source)
 
     def _rewritten(self, kernel: Kernel, together: bool) -> Kernel:
-        done: dict[Expr, Expr] = {}
-
-        def rebuild(node: Expr) -> Expr:
-            if node not in done:
-                view = node.view and self._view(node.view, together)
-                spread = self.interleaved and view and node.args and view.buffer.root()[0] in self.pitch
-                value = node.value * self.streams if spread else node.value  # an index's stride
-                done[node] = replace(node, args=tuple(map(rebuild, node.args)), view=view, value=value)
-            return done[node]
+        def change(node: Expr, args: tuple[Expr, ...]) -> Expr:
+            view = node.view and self._view(node.view, together)
+            spread = self.interleaved and view and args and view.buffer.root()[0] in self.pitch
+            value = node.value * self.streams if spread else node.value  # an index's stride
+            return replace(node, args=args, view=view, value=value)
 
         shape = (self.streams, *kernel.shape) if together else kernel.shape
-        return Kernel(self._view(kernel.out, together), shape, rebuild(kernel.expr))
+        return Kernel(self._view(kernel.out, together), shape, kernel.expr.mapped(change))
 
     def _view(self, view: View, together: bool) -> View:
         step = 0

@@ -139,14 +139,14 @@ def _transformed(x: Tensor) -> Tensor:
     """The DFT of `[..., points, 2]`, which are complex numbers."""
     *others, points, _ = x.shape
     turns = _turns(points, points, points).conj()
-    matrix = np.stack([np.stack([part.real, part.imag], 2) for part in (turns, 1j * turns)], 1)
+    matrix = np.stack([_pairs(part, 2) for part in (turns, 1j * turns)], 1)
     terms = x.reshape(*others, 1, 2 * points) * _constant(matrix.reshape(2 * points, -1).T)
     return _summed(terms, -1).reshape(*x.shape)
 
 
 def _rotated(x: Tensor, turns: np.ndarray) -> Tensor:
     """The complex numbers `[..., 2]` times these."""
-    real, imaginary = (_constant(np.stack([part.real, part.imag], -1)) for part in (turns, 1j * turns))
+    real, imaginary = (_constant(_pairs(part, -1)) for part in (turns, 1j * turns))
     return x.slice(-1, 0, 1) * real + x.slice(-1, 1, 1) * imaginary
 
 
@@ -167,8 +167,8 @@ def _turns(rows: int, columns: int, period: int) -> np.ndarray:
     return np.exp(2j * np.pi / period * (np.outer(np.arange(rows), np.arange(columns)) % period))
 
 
-def _pairs(values: np.ndarray) -> np.ndarray:
-    return np.stack([values.real, values.imag], 1)
+def _pairs(values: np.ndarray, axis: int = 1) -> np.ndarray:
+    return np.stack([values.real, values.imag], axis)
 
 
 def _constant(values: np.ndarray) -> Tensor:

@@ -9,6 +9,7 @@ import numpy as np
 from bwe.graph.runs import pairs_a_run
 from bwe.targets.c.codelets import find_codelet
 from bwe.targets.c.expression import DOTS, FLOAT, PAIR, QUAD, Buffer, Expr, Shape, View
+from bwe.targets.c.layout import with_innermost
 from bwe.targets.c.ops.fourier import Cosines, Fourier
 from bwe.targets.c.target import Target
 from bwe.targets.c.tensor import Tensor, apply, concat, pad, take
@@ -57,10 +58,10 @@ def structured_product(x: Tensor, weights: Tensor, summed: int, target: Target) 
 def _codelet_order(x: Tensor, outputs: int, summed: int, target: Target) -> list[int] | None:
     """A layout of the result in which neighbours have inputs of their own, side by side, if `x` allows one."""
     if target.interleaved:
-        return [*(axis for axis in range(x.rank) if axis != outputs), outputs]
+        return with_innermost(range(x.rank), outputs)
     inner = x.order()[-1]
     fills = inner < x.rank - summed and x.shape[inner] >= target.lanes
-    return [*(axis for axis in range(x.rank) if axis != inner), inner] if fills else None
+    return with_innermost(range(x.rank), inner) if fills else None
 
 
 def integer_sums(codes: View, shape: Shape, weights: np.ndarray, summed: int, dot: str) -> Tensor:

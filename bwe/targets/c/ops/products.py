@@ -11,7 +11,7 @@ import numpy as np
 from bwe.graph.operators import einsum_labels
 from bwe.graph.runs import is_bounded
 from bwe.targets.c.expression import FLOAT, QUAD, Buffer, Expr, Role, View
-from bwe.targets.c.layout import LANES
+from bwe.targets.c.layout import LANES, with_innermost
 from bwe.targets.c.ops.matrices import integer_sums, structured_product
 from bwe.targets.c.ops.operation import Operation, rule
 from bwe.targets.c.target import Target
@@ -113,7 +113,7 @@ def matmul(a: Tensor, b: Tensor, target: Target) -> Tensor:
         b = b if b.order()[-1] == b.rank - 1 else b.copy(range(b.rank))
     if a.rank == b.rank > 2 and (inner := b.order()[-1]) < b.rank - 2 and a.value is None and b.value is None:
         # The vectors run across matrices, so the other operand's must too.
-        order = [*(axis for axis in a.order() if axis != inner), inner]
+        order = with_innermost(a.order(), inner)
         a = a.copy(order) if a.shape[inner] > 1 and a.size < b.size and order != a.order() else a
     rank = max(a.rank, b.rank)
     rows = a.reshape(*[1] * (rank - a.rank), *a.shape[:-1], 1, a.shape[-1])

@@ -11,7 +11,7 @@ import numpy as np
 
 LIMIT = 2**15 // 255
 RUN_AXES = (-3, -1)
-_MOST_PAIRS = 8  # twice as many would gain 6%, and round the weights 3 dB more coarsely
+_MOST_PAIRS = 8  # twice as many would save 3% of the arithmetic, and round the weights 3 dB more coarsely
 
 
 def pairs_a_run(channels: int) -> int:

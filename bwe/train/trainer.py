@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 import os
 import signal
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -112,24 +112,23 @@ class Trainer:
             self.learner.restore(self.last.tensors(training=True))
         if done >= steps or any(self.progress[later] for later in STAGES[STAGES.index(name) + 1 :]):
             return
-        bar = tqdm(
-            self._batches(steps - done), name, steps, initial=done, disable=self.rank > 0 or None, dynamic_ncols=True
-        )
-        try:
-            for batch in bar:
-                with uninterrupted():
-                    bar.set_postfix(self._learn(batch, name, steps), refresh=False)
-        except KeyboardInterrupt:
-            if self.monitor and self.progress[name] > done:
-                with uninterrupted():
-                    self._save(name, ended=False)
-            if self.monitor and self.step:
-                log.info(
-                    "stopped at step %d, which %s holds; the same command goes on from there",
-                    self.step,
-                    self.run.directory / LAST,
-                )
-            raise
+        with closing(self._batches(steps - done)) as batches:
+            bar = tqdm(batches, name, steps, initial=done, disable=self.rank > 0 or None, dynamic_ncols=True)
+            try:
+                for batch in bar:
+                    with uninterrupted():
+                        bar.set_postfix(self._learn(batch, name, steps), refresh=False)
+            except KeyboardInterrupt:
+                if self.monitor and self.progress[name] > done:
+                    with uninterrupted():
+                        self._save(name, ended=False)
+                if self.monitor and self.step:
+                    log.info(
+                        "stopped at step %d, which %s holds; the same command goes on from there",
+                        self.step,
+                        self.run.directory / LAST,
+                    )
+                raise
 
     def _learn(self, batch: Any, stage: str, steps: int) -> dict[str, float] | None:
         torch.manual_seed(int(np.random.SeedSequence([self.recipe.seed, self.rank, self.step]).generate_state(1)[0]))
@@ -141,13 +140,20 @@ class Trainer:
         self._report(stage, losses or {}, ended=self.progress[stage] == steps)
         return losses
 
-    def _batches(self, count: int) -> Iterator[Any]:
+    def _batches(self, count: int) -> Generator[Any]:
         first, skip = divmod(self.step, ROUND_STEPS)
         rounds = range(first, (self.step + count - 1) // ROUND_STEPS + 1)
         loader = torch.utils.data.DataLoader(
             self.rounds, None, sampler=rounds, num_workers=self.run.workers, worker_init_fn=_leave_signals_to_the_run
         )
-        return islice(chain.from_iterable(loader), skip, skip + count)
+        loaded: Any = iter(loader)
+        try:
+            yield from islice(chain.from_iterable(loaded), skip, skip + count)
+        finally:
+            # PyTorch leaves this to the garbage collector. A worker that is left ignores SIGTERM, so exit would hang.
+            if self.run.workers:
+                with uninterrupted():
+                    loaded._shutdown_workers()
 
     def _report(self, stage: str, losses: dict[str, float], ended: bool) -> None:
         if self.monitor is None:

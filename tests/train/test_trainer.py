@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -17,6 +18,8 @@ from bwe.models import load_network
 from bwe.store import sources
 from bwe.store.checkpoint import open_checkpoint, save_checkpoint
 from bwe.targets.tensorrt import build_engine
+from bwe.train.recipe import load_recipe
+from bwe.train.trainer import Run, train
 from tests.speech import snr_db, speech, write_corpus
 
 SHORT = [
@@ -130,6 +133,22 @@ def test_a_stopped_run_keeps_every_step_and_says_how_to_go_on(number, corpus, tm
         assert main(command(name, steps + 2)) == 0
     for name, value in weights(tmp_path / "whole").tensors().items():
         np.testing.assert_allclose(weights(tmp_path / "stopped").tensors()[name], value, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "place", ["bwe.train.learner.Learner.step", "torch.utils.data.dataloader._BaseDataLoaderIter.__next__"]
+)
+def test_no_worker_outlives_an_interrupt_whose_traceback_is_still_held(place, corpus, tmp_path, monkeypatch):
+    """Workers ignore SIGTERM, so Python would wait for one for ever as it exits."""
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(place, interrupt)
+    before = set(multiprocessing.active_children())
+    with pytest.raises(KeyboardInterrupt) as held:
+        train(Run(load_recipe("fullband", [*SHORT, *SMALL_FULLBAND]), corpus, tmp_path, workers=1))
+    assert held.traceback and set(multiprocessing.active_children()) <= before
 
 
 def test_fullband_learns_from_band_powers_and_its_checkpoint_runs(corpus, tmp_path):
